@@ -1,0 +1,1 @@
+"""One folder a model family: its configuration, weight names, prompts and arithmetic."""

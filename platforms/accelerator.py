@@ -1,0 +1,208 @@
+"""A Platform filled in from a torch device module, such as `torch.cuda` or `torch.musa`."""
+
+import gc
+import importlib
+import threading
+import weakref
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack, contextmanager, suppress
+from dataclasses import replace
+from typing import Any, ClassVar
+
+import torch
+from torch import Tensor
+
+from omnihal.platforms.errors import describe
+from omnihal.platforms.interface import (
+    Event,
+    Graph,
+    Memory,
+    Platform,
+    PlatformInfo,
+    Probe,
+    Stream,
+    WorkerSettings,
+)
+
+# A device allows one capture at a time, and a wait for the whole device would break it.
+_capture_lock = threading.RLock()
+
+
+class _Event(Event):
+    def __init__(self, event: Any) -> None:
+        self.event = event
+
+    def query(self) -> bool:
+        return bool(self.event.query())
+
+    def synchronize(self) -> None:
+        self.event.synchronize()
+
+
+class _Stream(Stream):
+    def __init__(self, module: Any, stream: Any, is_current: bool) -> None:
+        self._module, self._stream, self._is_current = module, stream, is_current
+
+    def copy(self, target: Tensor, source: Tensor) -> None:
+        if self._is_current:
+            target.copy_(source, non_blocking=True)
+        else:
+            with self._module.stream(self._stream):
+                target.copy_(source, non_blocking=True)
+
+    def record(self, event: Event) -> None:
+        assert isinstance(event, _Event)
+        event.event.record(self._stream)
+
+    def wait(self, event: Event) -> None:
+        assert isinstance(event, _Event)
+        self._stream.wait_event(event.event)
+
+
+class _Graph:
+    def __init__(self, graph: Any, live: "weakref.WeakSet[_Graph]") -> None:
+        self._graph, self._live = graph, live
+
+    def replay(self) -> None:
+        self._graph.replay()
+
+    def release(self) -> None:
+        with _capture_lock:
+            self._live.discard(self)
+            self._graph.reset()
+
+
+class Accelerator(Platform):
+    """Uses what `torch.<device_type>` has, and the base class's defaults for the rest."""
+
+    package: ClassVar[str | None] = None
+    """The module whose import registers the device with torch."""
+
+    def __init__(self, index: int = 0) -> None:
+        super().__init__(index)
+        self._module = getattr(torch, self.device_type)
+        self._graph_class = getattr(self._module, f"{self.device_type.upper()}Graph", None)
+        self._has_streams = self._has("Stream", "Event", "stream", "current_stream")
+        self._capture_stream: Any = None
+        self._pool: Any = None
+        self._pool_graphs: weakref.WeakSet[_Graph] = weakref.WeakSet()
+
+    def _has(self, *names: str) -> bool:
+        return all(hasattr(self._module, name) for name in names)
+
+    @classmethod
+    def probe(cls) -> Probe:
+        if cls.package:
+            try:
+                importlib.import_module(cls.package)
+            except Exception as error:  # A build for another torch fails with errors of any type.
+                if isinstance(error, ModuleNotFoundError) and error.name == cls.package:
+                    return Probe(False, f"{cls.package} is not installed; install it from your vendor")
+                return Probe(False, f"{cls.package} does not import ({describe(error)}); reinstall it")
+        module = getattr(torch, cls.device_type, None)
+        if module is None:
+            return Probe(False, f"torch has no {cls.device_type} backend; install one")
+        if not module.is_available():
+            return Probe(False, f"no {cls.device_type} device is visible; check the card and its driver")
+        return Probe(True)
+
+    @property
+    def info(self) -> PlatformInfo:
+        base, module = super().info, self._module
+        versions = base.versions
+        if self.package:
+            version = getattr(importlib.import_module(self.package), "__version__", "unknown")
+            versions += ((self.package, str(version)),)
+        defaults = () if self._has_streams else ("streams", "events", "pinning")
+        return replace(
+            base,
+            hardware=module.get_device_name(self.device) if self._has("get_device_name") else base.name,
+            versions=versions,
+            device_count=module.device_count() if self._has("device_count") else 1,
+            graphs=self._has_streams and self._graph_class is not None,
+            defaults=defaults + (() if self._has("mem_get_info") else ("memory",)),
+        )
+
+    @contextmanager
+    def configure_worker(self, rank: int, settings: WorkerSettings) -> Iterator[None]:
+        if self._has("set_device"):
+            self._module.set_device(self.device)
+        with super().configure_worker(rank, settings):
+            yield
+
+    @contextmanager
+    def capture(self) -> Iterator[Graph]:
+        # The vendors' own `graph()` context empties the allocator's cache each time, and does not restore
+        # the stream after a failure.
+        module = self._module
+        with _capture_lock, ExitStack() as stack:
+            if gc.isenabled():  # A collection could destroy a graph or free pinned memory in mid-capture.
+                gc.disable()
+                stack.callback(gc.enable)
+            if not self._pool_graphs:  # A pool dies with its last graph.
+                self._pool = module.graph_pool_handle()
+            if self._capture_stream is None:
+                self._capture_stream = module.Stream(self.device)
+            outer = module.current_stream(self.device)
+            self._capture_stream.wait_stream(outer)
+            recording = self._graph_class()
+            graph = _Graph(recording, self._pool_graphs)
+            with module.stream(self._capture_stream):
+                recording.capture_begin(pool=self._pool, capture_error_mode="thread_local")
+                try:
+                    yield graph
+                except BaseException:
+                    with suppress(Exception):  # The first error names the cause.
+                        self._end_capture(recording)
+                    raise
+                self._end_capture(recording)
+            outer.wait_stream(self._capture_stream)
+            self._pool_graphs.add(graph)
+
+    def _end_capture(self, recording: Any) -> None:
+        try:
+            recording.capture_end()
+        except Exception:
+            self._pool_graphs = weakref.WeakSet()  # The allocator may still think that this pool records.
+            self._recover_from_capture()
+            raise
+
+    def _recover_from_capture(self) -> None:
+        """Undoes what a failed `capture_end` leaves behind. Runs on the capture stream."""
+
+    def allocate_pinned(self, shape: Sequence[int], dtype: torch.dtype) -> Tensor:
+        if not self._has_streams:
+            return super().allocate_pinned(shape, dtype)
+        with torch.inference_mode(False):
+            return torch.empty(tuple(shape), dtype=dtype, device="cpu", pin_memory=True)
+
+    def stream(self) -> Stream:
+        if not self._has_streams:
+            return super().stream()
+        return _Stream(self._module, self._module.Stream(self.device), is_current=False)
+
+    def current_stream(self) -> Stream:
+        if not self._has_streams:
+            return super().current_stream()
+        return _Stream(self._module, self._module.current_stream(self.device), is_current=True)
+
+    def event(self) -> Event:
+        return _Event(self._module.Event()) if self._has_streams else super().event()
+
+    def synchronize(self) -> None:
+        with _capture_lock:
+            if self._has_streams:
+                self._module.synchronize(self.device)
+            else:
+                super().synchronize()
+
+    def memory(self) -> Memory:
+        if not self._has("mem_get_info"):
+            return super().memory()
+        free, total = self._module.mem_get_info(self.device)
+        return Memory(free, total)
+
+    def release_memory(self) -> None:
+        if self._has("empty_cache"):
+            with _capture_lock:
+                self._module.empty_cache()

@@ -1,0 +1,188 @@
+"""The Platform: what a device can do. The base class works on any torch device."""
+
+import os
+import platform as host
+from collections.abc import Iterator, Sequence
+from contextlib import AbstractContextManager, ExitStack, contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+from typing import ClassVar, Protocol
+
+import torch
+from torch import Tensor
+
+from omnihal.platforms import simulation
+from omnihal.platforms.compiler import compiler_options
+from omnihal.platforms.errors import DeviceUnavailable, describe
+from omnihal.platforms.flags import hold_true_float32
+from omnihal.platforms.kernel import FLOAT_DTYPES, Kernel
+
+
+@dataclass(frozen=True)
+class Probe:
+    usable: bool
+    reason: str = ""
+    """Why not, and what to install."""
+
+
+@dataclass(frozen=True)
+class PlatformInfo:
+    name: str
+    """What users pass to `--device`. It may differ from the torch device type, as ROCm's does."""
+    hardware: str
+    versions: tuple[tuple[str, str], ...]
+    device_count: int = 1
+    dtypes: tuple[torch.dtype, ...] = FLOAT_DTYPES
+    default_dtype: torch.dtype = torch.float32
+    graphs: bool = False
+    compiles: bool = False
+    """`torch.compile` has a backend for this device."""
+    collective_backend: str = "gloo"
+    defaults: tuple[str, ...] = ("streams", "events", "pinning", "memory")
+    """What the device lacks, and gets from the base class instead."""
+    simulated: bool = False
+
+
+@dataclass(frozen=True)
+class WorkerSettings:
+    dtype: torch.dtype
+    compile: bool = False
+    threads: int | None = None
+    own_process: bool = False
+    """False in a thread of the caller's process, which gets only the flags that correctness needs."""
+
+
+@dataclass(frozen=True)
+class Memory:
+    free: int
+    total: int
+
+
+class Graph(Protocol):
+    """Recorded device work. It reads and writes the very tensors that it did during the capture."""
+
+    def replay(self) -> None: ...
+
+    def release(self) -> None: ...
+
+
+class Event:
+    """A point in a stream. On a synchronous device it has always been reached."""
+
+    def query(self) -> bool:
+        return True
+
+    def synchronize(self) -> None:
+        """Blocks the host until the device reaches the point."""
+
+
+class Stream:
+    """An ordered queue of device work. This default has copies finish before they return."""
+
+    def copy(self, target: Tensor, source: Tensor) -> None:
+        """Queues a copy between pinned and device memory. Leave both alone until a later event passes."""
+        target.copy_(source)
+
+    def record(self, event: Event) -> None:
+        """Moves the event to the end of the work queued so far."""
+
+    def wait(self, event: Event) -> None:
+        """Holds this stream's later work, and not the host, until the event passes."""
+
+
+class Platform:
+    """Says what hardware can do, never what a model wants.
+
+    A port sets `device_type` and overrides what its device does better than these defaults.
+    """
+
+    device_type: ClassVar[str] = "cpu"
+
+    def __init__(self, index: int = 0) -> None:
+        self.device = torch.device(self.device_type, None if self.device_type == "cpu" else index)
+
+    @classmethod
+    def probe(cls) -> Probe:
+        """Whether the platform is usable, and if not, why and what to install. Initialises no device."""
+        try:
+            torch.device(cls.device_type)
+        except RuntimeError as error:
+            return Probe(False, f"torch has no {cls.device_type} backend; install one ({describe(error)})")
+        return Probe(True)
+
+    @property
+    def info(self) -> PlatformInfo:
+        return PlatformInfo(
+            name=self.device_type,
+            hardware=host.machine(),
+            versions=(("torch", torch.__version__),),
+            simulated=simulation.simulated_device() == self.device_type,
+        )
+
+    @contextmanager
+    def configure_worker(self, rank: int, settings: WorkerSettings) -> Iterator[None]:
+        """Binds the device and sets threads, math flags and compiler options for the worker's life.
+
+        Runs inside the worker, never in its parent.
+        """
+        with ExitStack() as stack:
+            if settings.dtype == torch.float32:
+                stack.enter_context(hold_true_float32())
+            if settings.own_process and settings.threads:
+                torch.set_num_threads(settings.threads)
+            if settings.own_process and settings.compile:
+                stack.enter_context(compiler_options())
+            yield
+
+    def execution_mode(self) -> AbstractContextManager[object]:
+        """The one context in which warm-up, capture, replay and eager steps all run."""
+        return torch.inference_mode()
+
+    def capture(self) -> AbstractContextManager[Graph]:
+        """Records the enclosed work without running it. Called only where `info.graphs` is true.
+
+        Graphs share one memory pool, so a tensor made inside is valid only during that graph's replay.
+        A failed capture leaves the device usable.
+        """
+        raise DeviceUnavailable(f"{self.info.name} has no graphs")
+
+    def kernels(self, op: str) -> Sequence[Kernel]:
+        """Candidates for an op, best first. The op's reference always follows them."""
+        return ()
+
+    def allocate_pinned(self, shape: Sequence[int], dtype: torch.dtype) -> Tensor:
+        """Host staging memory. Always an ordinary tensor, whatever mode the caller is in."""
+        with torch.inference_mode(False):
+            return torch.empty(tuple(shape), dtype=dtype, device="cpu")
+
+    def stream(self) -> Stream:
+        """A new stream."""
+        return Stream()
+
+    def current_stream(self) -> Stream:
+        """The stream on which this thread's torch calls run."""
+        return Stream()
+
+    def event(self) -> Event:
+        return Event()
+
+    def synchronize(self) -> None:
+        """Blocks the host until the device is idle."""
+        if self.device.type != "cpu":
+            torch.zeros(1, device=self.device).cpu()
+
+    def memory(self) -> Memory:
+        """Free and total bytes. The default is the host's."""
+        return _host_memory()
+
+    def release_memory(self) -> None:
+        """Hands cached, unused memory back to the system."""
+
+
+def _host_memory() -> Memory:
+    total = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
+    try:
+        fields = dict(line.split(":", 1) for line in Path("/proc/meminfo").read_text().splitlines())
+        return Memory(int(fields["MemAvailable"].split()[0]) * 1024, total)
+    except (OSError, KeyError):
+        return Memory(total // 2, total)

@@ -1,0 +1,207 @@
+"""Grouped-query attention, with the scale head_dim ** -0.5, and the rotation and cache write before it."""
+
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from omnihal.platforms.ops.op import Op, Runner, awkward, bucket
+from omnihal.platforms.ops.paged_batch import HeadNorms, KVCache, PagedBatch, Rope
+from omnihal.platforms.ops.projection import rms_norm
+from omnihal.platforms.ops.random_tensors import RandomTensors
+
+F32 = torch.float32
+
+
+class AttentionSpec(NamedTuple):
+    dtype: torch.dtype
+    rows: int
+    heads: int
+    kv_heads: int
+    head_dim: int
+
+
+class PagedSpec(NamedTuple):
+    dtype: torch.dtype
+    sequences: int
+    rows: int
+    """The bucket of new rows in each sequence: 1 in decode."""
+    heads: int
+    kv_heads: int
+    head_dim: int
+    page_size: int = 16
+    window: int | None = None
+    causal: bool = True
+    norms: bool = False
+    slices: tuple[int, ...] = ()
+    """Empty where the head rotates as one slice. This and `norms` do not apply to `paged_attention`."""
+
+
+def attention(q: Tensor, k: Tensor, v: Tensor, mask: Tensor) -> Tensor:
+    """q is [batch, rows, heads, dim], as is the result; k and v are [batch, keys, kv_heads, dim].
+
+    The mask, [batch, rows, keys], is true where a row sees a key. Every row sees at least one.
+    """
+    batch, rows, heads, dim = q.shape
+    keys, kv_heads = k.shape[1:3]
+    grouped = q.float().transpose(1, 2).reshape(batch, kv_heads, -1, dim)
+    scores = (grouped @ k.float().permute(0, 2, 3, 1) * dim**-0.5).view(batch, heads, rows, keys)
+    weights = scores.masked_fill(~mask[:, None], -torch.inf).softmax(-1).view(batch, kv_heads, -1, keys)
+    return (weights @ v.float().transpose(1, 2)).view(batch, heads, rows, dim).transpose(1, 2).to(q.dtype)
+
+
+def paged_attention(run: Runner, q: Tensor, cache: KVCache, batch: PagedBatch) -> Tensor:
+    """Attends from q [tokens, heads, dim] to the cache, and returns [tokens, heads x dim]."""
+    sequences, rows = batch.table.shape[0], q.shape[0] // batch.table.shape[0]
+    pages, lengths = batch.table.reshape(-1), batch.lengths[:, None]
+    shape = (sequences, -1, *cache.keys.shape[2:])
+    k, v = cache.keys.index_select(0, pages).view(shape), cache.values.index_select(0, pages).view(shape)
+    at = torch.arange(k.shape[1], dtype=torch.int32, device=q.device)
+    unwritten = (at >= lengths)[:, :, None, None]
+    if batch.visible is not None:
+        visible = batch.visible.view(sequences, rows)
+    elif rows > 1:
+        visible = (lengths + torch.arange(1 - rows, 1, dtype=torch.int32, device=q.device)).clamp(min=1)
+    else:
+        visible = lengths
+    mask = at < visible[..., None]
+    if cache.window is not None:
+        mask = mask & (at >= visible[..., None] - cache.window)
+    k, v = k.masked_fill_(unwritten, 0), v.masked_fill_(unwritten, 0)
+    return run(ATTENTION, q.view(sequences, rows, *q.shape[1:]), k, v, mask).reshape(q.shape[0], -1)
+
+
+def rope_store(qkv: Tensor, norms: HeadNorms | None, rope: Rope, cache: KVCache, batch: PagedBatch) -> Tensor:
+    """Normalises and rotates q and k in float32, writes k and v, and returns q [tokens, heads, dim].
+
+    `qkv` is [tokens, (heads + 2 kv_heads) x dim].
+    """
+    kv_heads, dim = cache.keys.shape[2:]
+    heads = qkv.view(qkv.shape[0], -1, dim)
+    qk, v = heads[:, :-kv_heads].float(), heads[:, -kv_heads:]
+    if norms is not None:
+        q, k = qk[:, :-kv_heads], qk[:, -kv_heads:]
+        qk = torch.cat([rms_norm(q, norms.query, norms.eps), rms_norm(k, norms.key, norms.eps)], 1)
+    pieces, start = [], 0
+    for width in rope.slices:
+        middle, pairs = start + width // 2, slice(start // 2, (start + width) // 2)
+        first, second = qk[..., start:middle], qk[..., middle : start + width]
+        cos, sin = rope.cos[:, None, pairs], rope.sin[:, None, pairs]
+        pieces += [first * cos - second * sin, second * cos + first * sin]
+        start += width
+    qk = torch.cat(pieces, -1).to(qkv.dtype)
+    cache.keys.view(-1, kv_heads, dim).index_copy_(0, batch.write_at, qk[:, -kv_heads:])
+    cache.values.view(-1, kv_heads, dim).index_copy_(0, batch.write_at, v)
+    return qk[:, :-kv_heads].contiguous()
+
+
+def self_attention(
+    run: Runner, qkv: Tensor, norms: HeadNorms | None, rope: Rope, cache: KVCache, batch: PagedBatch
+) -> Tensor:
+    """`rope_store`, then `paged_attention`."""
+    return run(PAGED_ATTENTION, run(ROPE_STORE, qkv, norms, rope, cache, batch), cache, batch)
+
+
+def _paged_spec(x: Tensor, heads: int, cache: KVCache, batch: PagedBatch) -> PagedSpec:
+    _, page_size, kv_heads, dim = cache.keys.shape
+    sequences = batch.table.shape[0]
+    buckets = bucket(sequences), bucket(x.shape[0] // sequences)
+    return PagedSpec(x.dtype, *buckets, heads, kv_heads, dim, page_size, cache.window, batch.visible is None)
+
+
+def _fused_spec(
+    qkv: Tensor, norms: HeadNorms | None, rope: Rope, cache: KVCache, batch: PagedBatch
+) -> PagedSpec:
+    kv_heads, dim = cache.keys.shape[2:]
+    spec = _paged_spec(qkv, qkv.shape[1] // dim - 2 * kv_heads, cache, batch)
+    return spec._replace(norms=norms is not None, slices=rope.slices if len(rope.slices) > 1 else ())
+
+
+def _attention_sample(spec: AttentionSpec, make: RandomTensors) -> tuple[Any, ...]:
+    rows = awkward(spec.rows)
+    keys = rows + 37
+    q = make.normal((2, rows, spec.heads, spec.head_dim), spec.dtype, std=1.5)
+    k, v = (make.normal((2, keys, spec.kv_heads, spec.head_dim), spec.dtype) for _ in range(2))
+    return q, k, v, torch.arange(keys, device=make.device) <= make.integers((2, rows, 1), keys)
+
+
+def _cache_sample(spec: PagedSpec, make: RandomTensors, written: bool) -> tuple[KVCache, PagedBatch]:
+    """Shuffled pages and unequal lengths, with NaN wherever nothing has been written."""
+    sequences, rows, size = awkward(spec.sequences), awkward(spec.rows), spec.page_size
+    longest = rows + 300
+    width = -(-longest // size) + 1
+    lengths = [make.choices.randint(rows, rows + (40 if i % 2 else 300)) for i in range(sequences)]
+    lengths[0] = make.choices.randint(longest - 40, longest)
+    table = torch.tensor(make.choices.sample(range(sequences * width), sequences * width)).view(-1, width)
+    places = (table[..., None] * size + torch.arange(size)).view(sequences, -1)
+    unwritten = torch.ones(sequences * width * size, dtype=torch.bool)
+    for sequence, length in enumerate(lengths):
+        unwritten[places[sequence, : length if written else length - rows]] = False
+    holes = unwritten.view(-1, size, 1, 1).to(make.device)
+    shape = (sequences * width, size, spec.kv_heads, spec.head_dim)
+    keys, values = (make.normal(shape, spec.dtype).masked_fill(holes, torch.nan) for _ in range(2))
+    write_at = torch.cat([places[i, length - rows : length] for i, length in enumerate(lengths)])
+    blocks = [min(n, (n - rows + row) // 5 * 5 + 5) for n in lengths for row in range(rows)]
+    batch = PagedBatch(
+        table.int().to(make.device),
+        make.tensor(lengths, torch.int32),
+        write_at.to(make.device),
+        lengths,
+        None if spec.causal else make.tensor(blocks, torch.int32),
+    )
+    return KVCache(keys, values, spec.window), batch
+
+
+def _paged_sample(spec: PagedSpec, make: RandomTensors) -> tuple[Any, ...]:
+    cache, batch = _cache_sample(spec, make, written=True)
+    return make.normal((len(batch.write_at), spec.heads, spec.head_dim), spec.dtype, std=1.5), cache, batch
+
+
+def _fused_sample(spec: PagedSpec, make: RandomTensors) -> tuple[Any, ...]:
+    cache, batch = _cache_sample(spec, make, written=False)
+    tokens, dim = len(batch.write_at), spec.head_dim
+    qkv = make.normal((tokens, (spec.heads + 2 * spec.kv_heads) * dim), spec.dtype, std=1.5)
+    query, key = (make.normal((dim,), spec.dtype, std=0.3, mean=1) for _ in range(2))
+    angles = make.normal((tokens, dim // 2), F32, std=3)
+    rope = Rope(angles.cos(), angles.sin(), spec.slices or (dim,))
+    return qkv, HeadNorms(query, key, 0.1) if spec.norms else None, rope, cache, batch
+
+
+def _written_pages(qkv: Tensor, norms: object, rope: Rope, cache: KVCache, batch: object) -> list[Tensor]:
+    return [cache.keys, cache.values]
+
+
+_PAGED = (
+    PagedSpec(F32, 1, 1, 16, 8, 128),
+    PagedSpec(F32, 4, 1, 9, 3, 64),
+    PagedSpec(F32, 1, 64, 16, 8, 128),
+    PagedSpec(F32, 2, 2, 4, 2, 16, page_size=256),
+    PagedSpec(F32, 2, 8, 2, 2, 64, window=72),
+    PagedSpec(F32, 1, 32, 6, 2, 24, causal=False),
+)
+_FUSED = (
+    *(spec._replace(norms=spec.heads == 2 * spec.kv_heads) for spec in _PAGED),
+    PagedSpec(F32, 2, 1, 4, 2, 32, slices=(16, 8, 8)),
+)
+
+ATTENTION = Op(
+    "attention",
+    attention,
+    lambda q, k, v, mask: AttentionSpec(q.dtype, bucket(q.shape[1]), q.shape[2], k.shape[2], q.shape[3]),
+    _attention_sample,
+    (AttentionSpec(F32, 1, 16, 8, 128), AttentionSpec(F32, 64, 9, 3, 64), AttentionSpec(F32, 4, 2, 2, 24)),
+    roundings=2,
+)
+PAGED_ATTENTION = Op(
+    "paged_attention",
+    paged_attention,
+    lambda q, cache, batch: _paged_spec(q, q.shape[1], cache, batch),
+    _paged_sample,
+    _PAGED,
+    roundings=2,
+    fuses=True,
+)
+ROPE_STORE = Op("rope_store", rope_store, _fused_spec, _fused_sample, _FUSED, 1, _written_pages)
+SELF_ATTENTION = Op(
+    "self_attention", self_attention, _fused_spec, _fused_sample, _FUSED, 2.5, _written_pages, fuses=True
+)

@@ -1,0 +1,51 @@
+"""The arguments that the attention ops share."""
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from torch import Tensor
+
+
+class Rope(NamedTuple):
+    """Rotation tables for one forward pass: float32 [tokens, head_dim / 2]."""
+
+    cos: Tensor
+    sin: Tensor
+    slices: tuple[int, ...]
+    """Widths that add up to the head size. In a slice of width d, element i pairs with i + d / 2."""
+
+
+class HeadNorms(NamedTuple):
+    """RMSNorm weights, [head_dim], for every query and key head."""
+
+    query: Tensor
+    key: Tensor
+    eps: float
+
+
+class KVCache(NamedTuple):
+    """One layer's pages: contiguous [pages, page_size, kv_heads, head_dim]. Unwritten parts may be NaN."""
+
+    keys: Tensor
+    values: Tensor
+    window: int | None = None
+    """A row sees only its last `window` visible tokens."""
+
+
+class PagedBatch(NamedTuple):
+    """Sequences that each bring the same number of new rows: tokens = sequences x rows.
+
+    A sequence's new rows are its last ones. One that has fewer is padded at the front; padding rows
+    write to a spare page, and their results mean nothing.
+    """
+
+    table: Tensor
+    """int32 [sequences, width]: each sequence's pages. Entries past its length are valid page numbers."""
+    lengths: Tensor
+    """int32 [sequences]: tokens in the cache, the new rows included. At least 1."""
+    write_at: Tensor
+    """int64 [tokens]: page x page_size + offset, where each new row's key and value go."""
+    host_lengths: Sequence[int]
+    """`lengths` on the host, updated in place before each replay. A kernel must not bake them in."""
+    visible: Tensor | None = None
+    """int32 [tokens]: how many tokens each row sees. None is causal: the last row sees them all."""

@@ -1,0 +1,112 @@
+"""Chooses the kernel for an op and a spec, and keeps the reasons."""
+
+from dataclasses import dataclass
+from typing import Any
+
+from omnihal.platforms.compiler import compiled_kernel
+from omnihal.platforms.errors import describe
+from omnihal.platforms.fallbacks import Fallbacks
+from omnihal.platforms.interface import Platform
+from omnihal.platforms.kernel import Kernel
+from omnihal.platforms.ops.op import Op
+from omnihal.platforms.ops.verdict_cache import VerdictCache
+from omnihal.platforms.ops.verify import verify
+
+
+def dtype_name(dtype: object) -> str:
+    return str(dtype).removeprefix("torch.")
+
+
+@dataclass(frozen=True)
+class Choice:
+    op: Op
+    spec: Any
+    kernel: Kernel | None
+    """None runs the op's definition."""
+    passed_over: tuple[str, ...]
+    """`provider: reason` for each candidate that ranks higher."""
+
+    @property
+    def provider(self) -> str:
+        return self.kernel.provider if self.kernel else "its parts" if self.op.fuses else "reference"
+
+
+def reason_to_decline(kernel: Kernel, spec: Any, simulated: bool) -> str | None:
+    if spec.dtype not in kernel.dtypes:
+        return f"does not take {dtype_name(spec.dtype)}"
+    if kernel.native and simulated:
+        return "not simulated"
+    if getattr(spec, "page_size", kernel.page_size) % kernel.page_size:
+        return f"needs pages of {kernel.page_size} tokens"
+    return kernel.declines(spec)
+
+
+class Selector:
+    """An absent or declining kernel is ordinary selection. One that raises or disagrees is a fallback."""
+
+    def __init__(
+        self,
+        platform: Platform,
+        fallbacks: Fallbacks,
+        *,
+        fused: bool = True,
+        graphs: bool = True,
+        compile: bool = False,
+    ) -> None:
+        self._platform, self._info, self._fallbacks = platform, platform.info, fallbacks
+        self._fused, self._compile = fused, compile
+        self._capture = graphs and self._info.graphs
+        self._verdicts = VerdictCache(self._info)
+        self._candidates: dict[Op, list[Kernel]] = {}
+        self.choices: dict[tuple[Op, Any], Choice] = {}
+
+    def candidates(self, op: Op) -> list[Kernel]:
+        if op not in self._candidates:
+            try:
+                kernels = list(self._platform.kernels(op.name)) if self._fused else []
+            except Exception as error:
+                self._fallbacks.report(f"the kernels for {op.name}", describe(error))
+                kernels = []
+            if self._compile and not op.fuses:
+                kernels.append(compiled_kernel(op.definition))
+            self._candidates[op] = kernels
+        return self._candidates[op]
+
+    def choose(self, op: Op, spec: Any) -> Choice:
+        """The first call for a spec waits for the device, so it must come before any capture."""
+        choice = self.choices.get((op, spec))
+        if choice is None:
+            choice = self.choices[op, spec] = self._first_that_works(op, spec)
+        return choice
+
+    def _first_that_works(self, op: Op, spec: Any) -> Choice:
+        passed_over: list[str] = []
+        for kernel in self.candidates(op):
+            reason = self._objection(op, kernel, spec)
+            if reason is None:
+                return Choice(op, spec, kernel, tuple(passed_over))
+            passed_over.append(f"{kernel.provider}: {reason}")
+        return Choice(op, spec, None, tuple(passed_over))
+
+    def _objection(self, op: Op, kernel: Kernel, spec: Any) -> str | None:
+        try:
+            reason = reason_to_decline(kernel, spec, self._info.simulated)
+        except Exception as error:
+            return self._fail(op, kernel, spec, describe(error))
+        if reason is not None:
+            return reason
+        if self._capture and not kernel.capturable:
+            return "cannot be captured"
+        if self._verdicts.has_passed(op.name, kernel, spec, self._capture):
+            return None
+        verdict = verify(self._platform, op, kernel, spec, self._capture)
+        if verdict.failure:
+            return self._fail(op, kernel, spec, verdict.failure)
+        if verdict.capture_failure:
+            return self._fail(op, kernel, spec, f"usable, but not in a graph: {verdict.capture_failure}")
+        self._verdicts.add(op.name, kernel, spec, self._capture)
+        return None
+
+    def _fail(self, op: Op, kernel: Kernel, spec: Any, cause: str) -> str:
+        self._fallbacks.report(f"{kernel.provider} {op.name} in {dtype_name(spec.dtype)}", cause)
+        return f"failed: {cause}"

@@ -1,0 +1,114 @@
+"""Finds platforms, built-in and installed, and opens the one that a device name means."""
+
+import importlib
+import logging
+import re
+from collections.abc import Callable
+from dataclasses import dataclass
+from importlib import metadata
+
+from omnihal.platforms.errors import DeviceUnavailable, describe
+from omnihal.platforms.interface import Platform, Probe
+
+log = logging.getLogger("omnihal")
+
+INTERFACE_VERSION = 1
+ENTRY_POINT_GROUP = "omnihal.platforms"
+
+
+@dataclass(frozen=True)
+class Plugin:
+    """What an entry point in the `omnihal.platforms` group refers to. The entry's name is the device's."""
+
+    platform: type[Platform]
+    interface: int
+    """The version of the Platform interface that the plugin is written for."""
+    priority: int | None = 50
+    """`auto` takes the usable platform with the highest. The CPU has 0 and CUDA 100; None is never taken."""
+    stand_in: str | None = None
+    """`module:function` that installs an imitation of the vendor's package, for `simulate`."""
+
+
+# Named here as well as found by import, so that they work from a checkout that is not installed.
+_BUILT_IN = {
+    "cpu": "omnihal.platforms.cpu",
+    "cuda": "omnihal.platforms.cuda",
+}
+
+
+def _built_in(module: str) -> Callable[[], object]:
+    return lambda: importlib.import_module(module).PLUGIN
+
+
+def _loaders() -> dict[str, Callable[[], object]]:
+    loaders = {name: _built_in(module) for name, module in _BUILT_IN.items()}
+    for entry in metadata.entry_points(group=ENTRY_POINT_GROUP):
+        loaders.setdefault(entry.name, entry.load)
+    return loaders
+
+
+def platform_names() -> list[str]:
+    return list(_loaders())
+
+
+def find_plugin(name: str) -> Plugin:
+    loaders = _loaders()
+    if name not in loaders:
+        raise DeviceUnavailable(f"unknown device {name!r}; choose from: auto, {', '.join(loaders)}")
+    try:
+        plugin = loaders[name]()
+    except (Exception, SystemExit) as error:
+        raise DeviceUnavailable(f"the {name} plugin does not load: {describe(error)}") from error
+    if not isinstance(plugin, Plugin):
+        raise DeviceUnavailable(f"the {name} entry point must refer to an omnihal.platforms.Plugin")
+    if plugin.interface != INTERFACE_VERSION:
+        raise DeviceUnavailable(
+            f"the {name} plugin is written for interface {plugin.interface}, "
+            f"and this omnihal has interface {INTERFACE_VERSION}; upgrade the older of the two"
+        )
+    return plugin
+
+
+def probe(name: str) -> Probe:
+    """Never raises, so that a broken plugin cannot hide the others."""
+    try:
+        return find_plugin(name).platform.probe()
+    except Exception as error:
+        return Probe(False, describe(error))
+
+
+def best_platform() -> str:
+    priorities = {}
+    for name in platform_names():
+        try:
+            priority = find_plugin(name).priority
+        except DeviceUnavailable as error:
+            log.warning("%s", error)
+            continue
+        if priority is not None:
+            priorities[name] = priority
+    ranked = sorted(priorities, key=lambda name: -priorities[name])
+    return next(name for name in ranked if probe(name).usable)
+
+
+def parse_device(device: str) -> tuple[str, int]:
+    """Splits `cuda:1` into its name and index."""
+    match = re.fullmatch(r"([A-Za-z][\w-]*)(?::([0-9]{1,2}))?", device)
+    if not match:
+        raise DeviceUnavailable(f"unknown device {device!r}; write a name such as cpu, cuda or cuda:1")
+    return match[1].lower(), int(match[2] or 0)
+
+
+def open_platform(device: str = "auto", simulate: bool = False) -> Platform:
+    """The platform for a device name. A named device that is absent is an error."""
+    name, index = parse_device(device)
+    if name == "auto":
+        name = best_platform()
+    plugin = find_plugin(name)
+    verdict = probe(name)
+    if not verdict.usable:
+        raise DeviceUnavailable(f"{name} is not usable: {verdict.reason}")
+    count = plugin.platform(0).info.device_count if index else 1
+    if index >= count:
+        raise DeviceUnavailable(f"there is no {name}:{index}; this machine has {count}, numbered from 0")
+    return plugin.platform(index)

@@ -1,0 +1,56 @@
+"""`pytest --device NAME [--simulate]` runs the tests that use a device on that platform."""
+
+import pytest
+import torch
+from hypothesis import HealthCheck, settings
+
+from omnihal.platforms import WorkerSettings, open_platform
+
+settings.register_profile(
+    "seeded", derandomize=True, deadline=None, database=None, suppress_health_check=list(HealthCheck)
+)
+settings.load_profile("seeded")
+
+
+def pytest_addoption(parser):
+    parser.addoption("--device", default="cpu", help="the platform under test")
+    parser.addoption("--simulate", action="store_true", help="run that platform over the simulator")
+
+
+def pytest_configure(config):
+    config.addinivalue_line("markers", "device: uses the platform under test (set by the `target` fixture)")
+    config.addinivalue_line("markers", "heavy: too much arithmetic for Triton's interpreter")
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(config, items):
+    for item in items:
+        if "target" in item.fixturenames:
+            item.add_marker("device")
+        if config.getoption("device") == "interpreter" and item.get_closest_marker("heavy"):
+            item.add_marker(pytest.mark.skip(reason="too slow in Triton's interpreter"))
+
+
+@pytest.fixture(scope="session", autouse=True)
+def private_cache(tmp_path_factory):
+    """No verdict from an earlier run stands in for a comparison. Downloads stay where they are."""
+    from huggingface_hub import constants
+
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("HF_HOME", constants.HF_HOME)
+        patch.setenv("XDG_CACHE_HOME", str(tmp_path_factory.mktemp("cache")))
+        yield
+
+
+@pytest.fixture(scope="session")
+def target(request):
+    """The settings of `omnihal.load` and `open_platform` that name the platform under test."""
+    return {"device": request.config.getoption("device"), "simulate": request.config.getoption("simulate")}
+
+
+@pytest.fixture
+def platform(target):
+    """The platform under test, configured for true float32 and in its execution mode."""
+    platform = open_platform(**target)
+    with platform.configure_worker(0, WorkerSettings(torch.float32)), platform.execution_mode():
+        yield platform
