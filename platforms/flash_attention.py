@@ -1,0 +1,201 @@
+"""flash-attn 2, 3 and 4 and Moore Threads' MATE, as candidates for `paged_attention`.
+
+None of these libraries has been run with this module: it is tested against stand-ins that have each
+version's signature. Selection compares a candidate with the reference on the device, eagerly and in a
+graph, before it serves. That also turns away what no signature shows: a build without paging, a read of
+the lengths on the host, and a kernel that lets the NaN in unwritten cache positions reach its result.
+"""
+
+import importlib
+import inspect
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from importlib import metadata
+from typing import Any, Literal
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from omnihal.platforms.errors import describe
+from omnihal.platforms.kernel import Kernel
+from omnihal.platforms.ops.attention import PagedSpec
+from omnihal.platforms.ops.paged_batch import KVCache, PagedBatch
+
+_KVCACHE, _VARLEN = "flash_attn_with_kvcache", "flash_attn_varlen_func"
+_Parameters = Mapping[str, inspect.Parameter]
+
+
+@dataclass(frozen=True)
+class _Limits:
+    oldest: tuple[int, int]
+    newest: tuple[int, int] | None
+    head_dim: int
+    page_size: int = 1
+    larger_pages: bool = True
+    """It takes the multiples of `page_size` too."""
+
+
+@dataclass(frozen=True)
+class _Library:
+    name: str
+    distribution: str
+    modules: tuple[str, ...]
+    functions: tuple[str, ...]
+    """Best first. Each one that takes a page table is a candidate."""
+    limits: Callable[[_Parameters], _Limits]
+    """Releases are told apart by their signatures, because their version strings are not reliable."""
+
+
+def _flash_3_limits(parameters: _Parameters) -> _Limits:
+    # The releases without this parameter promise only pages of 256 tokens.
+    return _Limits((9, 0), (9, 0), 256, page_size=1 if "scheduler_metadata" in parameters else 256)
+
+
+def _flash_4_limits(parameters: _Parameters) -> _Limits:
+    # Larger heads have rules of their own on each architecture.
+    if "max_seqlen_q" in parameters:
+        return _Limits((9, 0), (11, 9), 128)
+    return _Limits((10, 0), (10, 9), 128, page_size=128, larger_pages=False)
+
+
+# The vendor comes first, because MATE's wrappers install under the module names of flash-attn 2 and 3.
+_LIBRARIES = {
+    "cuda": (
+        _Library(
+            "flash-attn 3",
+            "flash_attn_3",
+            ("flash_attn_interface", "flash_attn_3.flash_attn_interface"),
+            (_KVCACHE, _VARLEN),
+            _flash_3_limits,
+        ),
+        # From 2.8.4 its kvcache function reads the lengths on the host. Varlen can always be captured.
+        _Library(
+            "flash-attn 2",
+            "flash-attn",
+            ("flash_attn",),
+            (_VARLEN, _KVCACHE),
+            lambda parameters: _Limits((8, 0), None, 256, page_size=256),
+        ),
+        _Library("flash-attn 4", "flash-attn-4", ("flash_attn.cute",), (_VARLEN,), _flash_4_limits),
+    ),
+    "musa": (
+        _Library(
+            "mate",
+            "mate",
+            ("mate.mha_interface",),
+            (_KVCACHE,),
+            lambda parameters: _Limits((3, 1), (3, 1), 512),
+        ),
+    ),
+}
+
+
+@dataclass(frozen=True)
+class _EntryPoint:
+    """A library's function, and how this release of it is called."""
+
+    vendor: str
+    function: Callable[..., Any]
+    parameters: _Parameters
+    table: str
+    lengths: str
+    limits: _Limits
+
+    def declines(self, spec: PagedSpec) -> str | None:
+        limits = self.limits
+        major, minor = getattr(torch, self.vendor).get_device_capability()
+        if not limits.oldest <= (major, minor) <= (limits.newest or (major, minor)):
+            return f"has no paged attention for architecture {major}.{minor}"
+        if spec.head_dim % 8 or spec.head_dim > limits.head_dim:
+            return f"takes head sizes that are multiples of 8, up to {limits.head_dim}"
+        if not limits.larger_pages and spec.page_size != limits.page_size:
+            return f"needs pages of exactly {limits.page_size} tokens"
+        if not spec.causal:
+            return "takes only causal batches"
+        if spec.window is not None and "window_size" not in self.parameters:
+            return "has no sliding window"
+        return None
+
+    def run(self, q: Tensor, cache: KVCache, batch: PagedBatch) -> Tensor:
+        # `causal` aligns to the bottom right, which suits new rows that come last and padding that comes first.
+        (tokens, heads, dim), (sequences, width) = q.shape, batch.table.shape
+        rows = tokens // sequences
+        keywords: dict[str, object] = {self.table: batch.table, "softmax_scale": dim**-0.5, "causal": True}
+        if cache.window is not None:
+            keywords["window_size"] = (cache.window - 1, 0)
+        if self.lengths == "cu_seqlens_k":
+            keywords[self.lengths] = F.pad(batch.lengths.cumsum(0, dtype=torch.int32), (1, 0))
+        else:
+            keywords[self.lengths] = batch.lengths
+        if self.lengths == "cache_seqlens":
+            q = q.view(sequences, rows, heads, dim)
+        else:
+            keywords["cu_seqlens_q"] = torch.arange(0, tokens + 1, rows, dtype=torch.int32, device=q.device)
+            if "max_seqlen_q" in self.parameters:  # A graph freezes these, so they come from shapes alone.
+                keywords.update(max_seqlen_q=rows, max_seqlen_k=width * cache.keys.shape[1])
+        result = self.function(q, cache.keys, cache.values, **keywords)
+        return (result if isinstance(result, Tensor) else result[0]).reshape(tokens, heads * dim)
+
+
+def flash_attention_kernels(op: str, vendor: Literal["cuda", "musa"]) -> Sequence[Kernel]:
+    """Candidates for an op, best first. A library that cannot serve is there too, as an absent kernel."""
+    if op != "paged_attention":
+        return ()
+    return tuple(kernel for library in _LIBRARIES[vendor] for kernel in _candidates(library, vendor))
+
+
+def _candidates(library: _Library, vendor: str) -> list[Kernel]:
+    try:
+        module = _import(library)
+        if module is None:
+            return [Kernel.absent(library.name, "not installed")]
+        functions = {name: getattr(module, name) for name in library.functions if hasattr(module, name)}
+        entries = {name: _entry_point(library, vendor, function) for name, function in functions.items()}
+    except Exception as error:  # A binary built for another torch fails with errors of any type.
+        return [Kernel.absent(library.name, f"does not import ({describe(error)}); reinstall it")]
+    if not functions:
+        return [Kernel.absent(library.name, f"{module.__name__} has no {library.functions[0]}")]
+    kernels = [
+        Kernel(
+            f"{library.name} {'kvcache' if name == _KVCACHE else 'varlen'}",
+            entry.run,
+            dtypes=(torch.bfloat16, torch.float16),
+            declines=entry.declines,
+            native=True,
+            version=_version(library),
+            page_size=entry.limits.page_size,
+            follows_length=True,
+        )
+        for name, entry in entries.items()
+        if entry is not None
+    ]
+    return kernels or [Kernel.absent(library.name, "this release has no paged entry point; upgrade it")]
+
+
+def _import(library: _Library) -> Any:
+    """None where the library is missing. Raises where it is there and something that it needs is not."""
+    for name in library.modules:
+        try:
+            return importlib.import_module(name)
+        except ModuleNotFoundError as error:
+            if not f"{name}.".startswith(f"{error.name}."):
+                raise
+    return None
+
+
+def _entry_point(library: _Library, vendor: str, function: Callable[..., Any]) -> _EntryPoint | None:
+    parameters = inspect.signature(function).parameters
+    # Beside `block_table` varlen reads running totals of the lengths; beside `page_table` it refuses them.
+    for table, packed_lengths in (("page_table", "seqused_k"), ("block_table", "cu_seqlens_k")):
+        for lengths in ("cache_seqlens", packed_lengths):
+            if table in parameters and lengths in parameters:
+                return _EntryPoint(vendor, function, parameters, table, lengths, library.limits(parameters))
+    return None
+
+
+def _version(library: _Library) -> str:
+    try:
+        return metadata.version(library.distribution)
+    except metadata.PackageNotFoundError:
+        return "unknown"
