@@ -81,7 +81,7 @@ class Accelerator(Platform):
     def __init__(self, index: int = 0) -> None:
         super().__init__(index)
         self._module = getattr(torch, self.device_type)
-        self._graph_class = getattr(self._module, f"{self.device_type.upper()}Graph", None)
+        self._graph_class: Any = getattr(self._module, f"{self.device_type.upper()}Graph", None)
         self._has_streams = self._has("Stream", "Event", "stream", "current_stream")
         self._capture_stream: Any = None
         self._pool: Any = None

@@ -99,7 +99,7 @@ class Platform:
     device_type: ClassVar[str] = "cpu"
 
     def __init__(self, index: int = 0) -> None:
-        self.device = torch.device(self.device_type, None if self.device_type == "cpu" else index)
+        self.device = torch.device("cpu" if self.device_type == "cpu" else f"{self.device_type}:{index}")
 
     @classmethod
     def probe(cls) -> Probe:

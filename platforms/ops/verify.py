@@ -83,9 +83,20 @@ def _on_host(tensors: Any) -> list[Tensor]:
     return [tensor.to(HOST, copy=True) for tensor in tensors]
 
 
-def _expected(op: Op, spec: Any, device: torch.device, seed: int) -> list[Tensor]:
-    arguments = op.sample(spec, RandomTensors(device, seed))
+def _expected(op: Op, arguments: tuple[Any, ...]) -> list[Tensor]:
     return _on_host([op.reference(*arguments), *op.writes(*arguments)])
+
+
+def _check_inputs(op: Op, arguments: tuple[Any, ...], unused: tuple[Any, ...]) -> None:
+    """Compares on the device, with the sample that the reference needs anyway, so no weight is copied."""
+    written = {id(tensor) for tensor in op.writes(*arguments)}
+    for now, original in zip(_changeable(arguments), _changeable(unused), strict=True):
+        if isinstance(now, Tensor):
+            intact = id(now) in written or torch.equal(now, original) or bool(_same(now, original).all())
+        else:
+            intact = now == original
+        if not intact:
+            raise Disagreement("it changes an input that the reference only reads")
 
 
 def _compare(
@@ -98,12 +109,13 @@ def _compare(
     before: list[Tensor],
 ) -> None:
     actual = _on_host([result, *op.writes(*arguments)])
+    unused = op.sample(spec, RandomTensors(platform.device, seed))
+    _check_inputs(op, arguments, unused)
     try:
-        expected = _expected(op, spec, platform.device, seed)
-    except (
-        RuntimeError
-    ):  # A kernel may exist just because the device lacks something that the reference uses.
-        expected = _expected(op, spec, HOST, seed)
+        expected = _expected(op, unused)
+    except RuntimeError:
+        # A kernel may exist just because the device lacks something that the reference uses.
+        expected = _expected(op, op.sample(spec, RandomTensors(HOST, seed)))
     tolerance = op.tolerance(spec.dtype)
     compare(actual[0], expected[0], tolerance)
     for got, wanted, old in zip(actual[1:], expected[1:], before, strict=True):
@@ -132,6 +144,5 @@ def compare(actual: Tensor, expected: Tensor, tolerance: float) -> None:
     overall = float(difference.norm() / wanted.norm())
     worst = float(difference.abs().max() / wanted.abs().max())
     if not (overall <= tolerance and worst <= 4 * tolerance):
-        raise Disagreement(
-            f"it differs from the reference by {overall:.1e} (at worst {worst:.1e}); {tolerance:.1e} is allowed"
-        )
+        error = f"{overall:.1e} (at worst {worst:.1e})"
+        raise Disagreement(f"it is off the reference by {error}; {tolerance:.1e} is allowed")
