@@ -118,7 +118,7 @@ class _EntryPoint:
         return None
 
     def run(self, q: Tensor, cache: KVCache, batch: PagedBatch) -> Tensor:
-        # `causal` aligns to the bottom right, which suits new rows that come last and padding that comes first.
+        # `causal` aligns to the bottom right, as a batch does: padding first, and the newest row last.
         (tokens, heads, dim), (sequences, width) = q.shape, batch.table.shape
         rows = tokens // sequences
         keywords: dict[str, object] = {self.table: batch.table, "softmax_scale": dim**-0.5, "causal": True}
