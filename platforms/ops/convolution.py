@@ -79,6 +79,7 @@ def _sample(spec: ConvSpec, make: RandomTensors) -> tuple[Any, ...]:
     batch, dtype, inputs = min(spec.tokens, 2), spec.dtype, spec.inputs
     time, past = awkward(spec.tokens // batch), (spec.taps - 1) * spec.dilation
     before, after = (make.normal((batch, past + 8, inputs), dtype)[:, 8:] for _ in range(2))
+    after.fill_(torch.nan)  # An old value that equals the new one by chance would count as unwritten.
     snake = Snake(*(make.normal((inputs,), F32, std=0.3, mean=1) for _ in range(2)))
     return (
         make.normal((batch, time, inputs), dtype),

@@ -19,19 +19,17 @@ def _source_digest(folder: Path) -> str:
 
 
 def _identity(run: Any) -> tuple[object, ...] | None:
-    """None where the source does not settle what the function does, as with a closure."""
+    """None where the source and the bound values do not settle what the function does, as with a closure."""
     if isinstance(run, functools.partial):
-        inner, bound = _identity(run.func), repr((run.args, run.keywords))
-        return None if inner is None or " at 0x" in bound else (*inner, bound)
-    if not inspect.isfunction(run) or run.__closure__ or not Path(run.__code__.co_filename).is_file():
+        source, bound = _identity(run.func), repr((run.args, run.keywords))
+    elif inspect.isfunction(run) and not run.__closure__ and Path(run.__code__.co_filename).is_file():
+        code = run.__code__
+        digest = _source_digest(Path(code.co_filename).parent)
+        source = (run.__module__, run.__qualname__, code.co_firstlineno, digest)
+        bound = repr((run.__defaults__, run.__kwdefaults__))
+    else:
         return None
-    code = run.__code__
-    return (
-        run.__module__,
-        run.__qualname__,
-        code.co_firstlineno,
-        _source_digest(Path(code.co_filename).parent),
-    )
+    return None if source is None or " at 0x" in bound else (*source, bound)
 
 
 class VerdictCache:
