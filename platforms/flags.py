@@ -56,4 +56,7 @@ def _write_precision(precision: tuple[str, tuple[str, ...]]) -> None:
     overall, each = precision
     torch.set_float32_matmul_precision(overall)
     for owner, value in zip(_precision_owners(), each, strict=False):
-        owner.fp32_precision = value
+        # A backend with no setting of its own reads as the global one, and must go on following it.
+        owner.fp32_precision = "none"
+        if owner.fp32_precision != value:
+            owner.fp32_precision = value
