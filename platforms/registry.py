@@ -7,6 +7,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from importlib import metadata
 
+from omnihal.platforms import simulation
 from omnihal.platforms.errors import DeviceUnavailable, describe
 from omnihal.platforms.interface import Platform, Probe
 
@@ -14,6 +15,7 @@ log = logging.getLogger("omnihal")
 
 INTERFACE_VERSION = 1
 ENTRY_POINT_GROUP = "omnihal.platforms"
+_ALWAYS_SIMULATED = "sim"
 
 
 @dataclass(frozen=True)
@@ -26,13 +28,16 @@ class Plugin:
     priority: int | None = 50
     """`auto` takes the usable platform with the highest. The CPU has 0 and CUDA 100; None is never taken."""
     stand_in: str | None = None
-    """`module:function` that installs an imitation of the vendor's package, for `simulate`."""
+    """`module:function` that imitates the vendor's package under `simulate`. It takes a `sim.Simulation`."""
 
 
 # Named here as well as found by import, so that they work from a checkout that is not installed.
 _BUILT_IN = {
     "cpu": "omnihal.platforms.cpu",
     "cuda": "omnihal.platforms.cuda",
+    "musa": "omnihal.platforms.musa",
+    "sim": "omnihal.platforms.sim_platform",
+    "interpreter": "omnihal.platforms.interpreter",
 }
 
 
@@ -69,10 +74,20 @@ def find_plugin(name: str) -> Plugin:
     return plugin
 
 
-def probe(name: str) -> Probe:
-    """Never raises, so that a broken plugin cannot hide the others."""
+def probe(name: str, simulate: bool | str = False) -> Probe:
+    """Never raises, so that a broken plugin cannot hide the others. Installs no simulator.
+
+    A stand-in counts as the device only with `simulate`.
+    """
     try:
-        return find_plugin(name).platform.probe()
+        platform = find_plugin(name).platform
+        if simulate or name == _ALWAYS_SIMULATED:
+            if simulation.simulated_device() != platform.device_type:
+                reason = simulation.obstacle(platform.device_type)
+                return Probe(reason is None, reason or "")
+        elif simulation.simulated_device() == platform.device_type:
+            return Probe(False, "this process only simulates it; pass simulate, or start a new process")
+        return platform.probe()
     except Exception as error:
         return Probe(False, describe(error))
 
@@ -99,13 +114,43 @@ def parse_device(device: str) -> tuple[str, int]:
     return match[1].lower(), int(match[2] or 0)
 
 
-def open_platform(device: str = "auto", simulate: bool = False) -> Platform:
-    """The platform for a device name. A named device that is absent is an error."""
+def _wanted_simulation(name: str, simulate: bool | str) -> simulation.Simulation | None:
+    if not simulate and name != _ALWAYS_SIMULATED:
+        return None
+    if name == "auto":
+        raise DeviceUnavailable("cannot simulate auto; name the device: sim, musa or a plugin's")
+    # torch's own devices may have no plugin, and "unknown device" would hide the real obstacle.
+    platform = find_plugin(name).platform if name in _loaders() or not simulation.obstacle(name) else None
+    device_type = platform.device_type if platform else name
+    if reason := simulation.obstacle(device_type):
+        raise DeviceUnavailable(f"cannot simulate {name}: {reason}")
+    return simulation.Simulation(
+        device_type, getattr(platform, "package", None), simulation.Options(simulate)
+    )
+
+
+def needs_own_process(device: str, simulate: bool | str) -> bool:
+    """Whether the request needs the simulator, and something else holds this process's slot for it.
+
+    Start that process with `TORCH_DEVICE_BACKEND_AUTOLOAD=0`.
+    """
+    wanted = _wanted_simulation(parse_device(device)[0], simulate)
+    return wanted is not None and simulation.conflict(wanted) is not None
+
+
+def open_platform(device: str = "auto", simulate: bool | str = False) -> Platform:
+    """The platform for a device name. A named device that is absent is an error.
+
+    `simulate` runs it over the simulator. A string also sets options: `"arch=2.1,memory=2GiB"`.
+    """
     name, index = parse_device(device)
+    wanted = _wanted_simulation(name, simulate)
     if name == "auto":
         name = best_platform()
     plugin = find_plugin(name)
-    verdict = probe(name)
+    if wanted is not None:
+        simulation.start(wanted, plugin.stand_in)
+    verdict = probe(name, simulate)
     if not verdict.usable:
         raise DeviceUnavailable(f"{name} is not usable: {verdict.reason}")
     count = plugin.platform(0).info.device_count if index else 1

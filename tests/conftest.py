@@ -15,6 +15,7 @@ settings.load_profile("seeded")
 def pytest_addoption(parser):
     parser.addoption("--device", default="cpu", help="the platform under test")
     parser.addoption("--simulate", action="store_true", help="run that platform over the simulator")
+    parser.addoption("--simulate-options", default="", help="the simulator's switches, as in arch=2.1")
 
 
 def pytest_configure(config):
@@ -45,7 +46,8 @@ def private_cache(tmp_path_factory):
 @pytest.fixture(scope="session")
 def target(request):
     """The settings of `omnihal.load` and `open_platform` that name the platform under test."""
-    return {"device": request.config.getoption("device"), "simulate": request.config.getoption("simulate")}
+    option = request.config.getoption
+    return {"device": option("device"), "simulate": option("simulate_options") or option("simulate")}
 
 
 @pytest.fixture
