@@ -7,10 +7,12 @@ from dataclasses import replace
 import torch
 
 from omnihal.platforms.accelerator import Accelerator
+from omnihal.platforms.flash_attention import flash_attention_kernels
 from omnihal.platforms.interface import PlatformInfo, Probe
 from omnihal.platforms.kernel import Kernel
 from omnihal.platforms.registry import Plugin
 from omnihal.platforms.sdpa import SDPA
+from omnihal.platforms.triton import triton_kernels
 
 
 class CudaPlatform(Accelerator):
@@ -36,7 +38,12 @@ class CudaPlatform(Accelerator):
         )
 
     def kernels(self, op: str) -> Sequence[Kernel]:
-        return (SDPA,) if op == "attention" else ()
+        dependent_launch = torch.cuda.get_device_capability(self.device) >= (9, 0)
+        return (
+            *triton_kernels(op, dependent_launch),
+            *flash_attention_kernels(op, "cuda"),
+            *((SDPA,) if op == "attention" else ()),
+        )
 
     def _recover_from_capture(self) -> None:
         # torch leaves the allocator recording into the pool, and the default generator refusing to draw

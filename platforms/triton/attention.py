@@ -1,0 +1,121 @@
+"""The `paged_attention` and `self_attention` ops: which kernel serves a batch, on what grid."""
+
+import functools
+import math
+from typing import NamedTuple
+
+from torch import Tensor
+
+from omnihal.platforms.ops.attention import PagedSpec
+from omnihal.platforms.ops.op import bucket
+from omnihal.platforms.ops.paged_batch import HeadNorms, KVCache, PagedBatch, Rope
+from omnihal.platforms.triton.attention_splits import MOST_SPLITS, empty_partials, merge
+from omnihal.platforms.triton.attention_tiled import attend_tiled
+from omnihal.platforms.triton.attention_vector import attend_vector
+from omnihal.platforms.triton.launch import blocks, clamp, launch_options, power_of_two
+from omnihal.platforms.triton.rope import (
+    empty_queries,
+    pack_slices,
+    rope_store,
+    rope_store_declines,
+    rotation_arguments,
+)
+
+_NO_ROTATION = (None, None, None, 0.0, None, None, None)
+_MOST_NEW_HEADS = 32
+
+
+class Plan(NamedTuple):
+    queries: int
+    """Query heads in a program, over all its rows. 1 is the vector kernel."""
+    keys: int
+    warps: int
+    stages: int
+    programs: int
+    """Splitting stops at this many programs."""
+    shortest_split: int
+    """A context that cannot pass this many tokens is not worth a merge."""
+
+
+@functools.cache
+def _plan(sequences: int, rows: int, heads: int, group: int, dim: int, itemsize: int) -> Plan:
+    head_bytes = max(power_of_two(dim), 16) * itemsize
+    keys = clamp(16384 // head_bytes, 16, 64)
+    if rows <= 2 and sequences * rows * heads <= 64:
+        return Plan(1, keys, 4, 1, 256, 128)
+    if itemsize == 4:  # Without matrix units a large tile spills, and takes long to compile.
+        return Plan(clamp(power_of_two(rows * group), 16, 32), min(keys, 32), 4, 2, 256, 256)
+    if rows * group <= 16:
+        return Plan(16, keys, 4, 3, 256, 256)
+    queries = 16 if sequences * rows * heads <= 2048 else 64
+    return Plan(queries, keys, 4, 3, 256, 2048)
+
+
+def _plan_for(q: Tensor, cache: KVCache, batch: PagedBatch) -> Plan:
+    (tokens, heads, dim), sequences = q.shape, batch.table.shape[0]
+    group = heads // cache.keys.shape[2]
+    return _plan(bucket(sequences), bucket(tokens // sequences), heads, group, dim, q.element_size())
+
+
+def _attend(
+    q: Tensor,
+    cache: KVCache,
+    batch: PagedBatch,
+    dependent: bool,
+    rotation: tuple[object, ...] = _NO_ROTATION,
+    slices: int = 0,
+    new_heads: int = 0,
+) -> Tensor:
+    """With a rotation, the kernel first fills `q` and the cache."""
+    plan = _plan_for(q, cache, batch)
+    (tokens, heads, dim), (sequences, width) = q.shape, batch.table.shape
+    page_size, kv_heads = cache.keys.shape[1:3]
+    rows = tokens // sequences
+    if plan.queries == 1:
+        kernel, grid = attend_vector, (tokens, heads)
+    else:
+        kernel, grid = attend_tiled, (sequences * blocks(rows * heads // kv_heads, plan.queries), kv_heads)
+    reach = width * page_size if cache.window is None else min(width * page_size, cache.window + rows - 1)
+    splits = 1
+    if reach > plan.shortest_split:
+        splits = clamp(plan.programs // math.prod(grid), 1, min(blocks(reach, plan.keys), MOST_SPLITS))
+    out, partials = q.new_empty(tokens, heads * dim), empty_partials(q, splits)
+    table = batch.table if batch.table.stride(1) == 1 else batch.table.contiguous()
+    visible = None if batch.visible is None else batch.visible.contiguous()
+    kernel[(*grid, splits)](
+        *rotation, q, cache.keys, cache.values, table, batch.lengths.contiguous(), visible, out, *partials,
+        rows, width, table.stride(0),
+        heads, kv_heads, dim, max(power_of_two(dim), 16), slices, page_size, cache.window,
+        dim**-0.5 * math.log2(math.e), new_heads, plan.queries, plan.keys,
+        num_warps=plan.warps, num_stages=plan.stages, **launch_options(dependent),
+    )  # fmt: skip
+    if splits > 1:
+        merge(*partials, out, splits, dependent)
+    return out
+
+
+def paged_attention(q: Tensor, cache: KVCache, batch: PagedBatch, *, dependent: bool) -> Tensor:
+    return _attend(q.contiguous(), cache, batch, dependent)
+
+
+def self_attention(
+    qkv: Tensor, norms: HeadNorms | None, rope: Rope, cache: KVCache, batch: PagedBatch, *, dependent: bool
+) -> Tensor:
+    """One kernel where a program can rotate all the new keys that it reads, and otherwise two."""
+    q = empty_queries(qkv, cache)
+    plan = _plan_for(q, cache, batch)
+    rows, group = bucket(q.shape[0] // batch.table.shape[0]), q.shape[1] // cache.keys.shape[2]
+    new_heads = power_of_two(1 + 2 * rows if plan.queries == 1 else rows * (group + 2))
+    if plan.queries > 1 and (rows * group > plan.queries or new_heads > _MOST_NEW_HEADS):
+        return _attend(
+            rope_store(qkv, norms, rope, cache, batch, dependent=dependent), cache, batch, dependent
+        )
+    rotation = rotation_arguments(qkv, norms, rope, batch)
+    return _attend(q, cache, batch, dependent, rotation, pack_slices(rope.slices), new_heads)
+
+
+def paged_attention_declines(spec: PagedSpec) -> str | None:
+    return rope_store_declines(spec)
+
+
+self_attention_declines = paged_attention_declines

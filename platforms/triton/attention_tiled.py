@@ -1,0 +1,103 @@
+"""Paged attention by matrix products. A program serves one KV head, for a block of its query rows."""
+
+import triton
+import triton.language as tl
+
+from omnihal.platforms.triton.attention_splits import store_result
+from omnihal.platforms.triton.launch import await_previous, release_next
+from omnihal.platforms.triton.rope import load_gains, rotate_and_store
+
+
+@triton.jit(do_not_specialize=["write_at", "table", "lengths", "visible", "rows", "width", "table_stride"])
+def attend_tiled(
+    qkv: tl.tensor,
+    query_norm: tl.tensor,
+    key_norm: tl.tensor,
+    eps: tl.tensor,
+    cos: tl.tensor,
+    sin: tl.tensor,
+    write_at: tl.tensor,
+    q: tl.tensor,
+    keys: tl.tensor,
+    values: tl.tensor,
+    table: tl.tensor,
+    lengths: tl.tensor,
+    visible: tl.tensor,
+    out: tl.tensor,
+    partials: tl.tensor,
+    log_masses: tl.tensor,
+    rows: tl.tensor,
+    width: tl.tensor,
+    table_stride: tl.tensor,
+    HEADS: tl.constexpr,
+    KV_HEADS: tl.constexpr,
+    DIM: tl.constexpr,
+    BLOCK_DIM: tl.constexpr,
+    SLICES: tl.constexpr,
+    PAGE: tl.constexpr,
+    WINDOW: tl.constexpr,
+    SCALE: tl.constexpr,
+    BLOCK_NEW: tl.constexpr,
+    BLOCK_QUERIES: tl.constexpr,
+    BLOCK_KEYS: tl.constexpr,
+    DEPENDENT: tl.constexpr,
+) -> None:
+    """The grid is (sequence x query block, KV head, split). With `qkv`, one block holds all the queries."""
+    release_next(DEPENDENT)
+    GROUP: tl.constexpr = HEADS // KV_HEADS
+    per_sequence = (rows * GROUP + BLOCK_QUERIES - 1) // BLOCK_QUERIES
+    sequence, kv_head = (tl.program_id(0) // per_sequence).to(tl.int64), tl.program_id(1)
+    block = per_sequence - 1 - tl.program_id(0) % per_sequence  # The last rows see the most, so start first.
+    query = block * BLOCK_QUERIES + tl.arange(0, BLOCK_QUERIES)[:, None]
+    live, row = query < rows * GROUP, tl.minimum(query // GROUP, rows - 1)
+    token = sequence * rows + row
+    q_row = token * HEADS + kv_head * GROUP + query % GROUP
+    dims = tl.arange(0, BLOCK_DIM)[None, :]
+    if qkv is not None:  # For each new row: the group's queries, the key and the value.
+        new = tl.arange(0, BLOCK_NEW)[:, None]
+        new_row, kind = new // (GROUP + 2), new % (GROUP + 2)
+        head = tl.where(kind < GROUP, kv_head * GROUP + kind, HEADS + (kind - GROUP) * KV_HEADS + kv_head)
+        own, other = load_gains(query_norm, key_norm, head, HEADS, DIM, BLOCK_DIM, SLICES)
+    await_previous(DEPENDENT)
+
+    length = tl.load(lengths + sequence)
+    if visible is not None:
+        sees = tl.load(visible + token)
+        fewest, most = tl.min(sees), tl.minimum(tl.max(sees), length)
+    else:
+        sees = tl.maximum(length - rows + 1 + row, 1)
+        fewest = tl.maximum(length - rows + 1 + block * BLOCK_QUERIES // GROUP, 1)
+        most = tl.maximum(length - rows + 1 + (block * BLOCK_QUERIES + BLOCK_QUERIES - 1) // GROUP, 1)
+        most = tl.minimum(most, length)
+    if qkv is not None:  # Every split writes the same values, so none depends on another.
+        rotate_and_store(
+            qkv, cos, sin, write_at, q, keys, values, own, other, eps,
+            sequence * rows + new_row, head, new_row < rows,
+            HEADS, KV_HEADS, DIM, BLOCK_DIM, SLICES, query_norm is not None,
+        )  # fmt: skip
+        tl.debug_barrier()
+    queries = tl.load(q + q_row * DIM + dims, live & (dims < DIM), 0.0)
+
+    oldest = 0
+    if WINDOW is not None:
+        oldest = tl.maximum(fewest - WINDOW, 0)
+    pages = table + sequence * table_stride
+    peak = tl.full((BLOCK_QUERIES, 1), -1e30, tl.float32)
+    mass = tl.full((BLOCK_QUERIES, 1), 0, tl.float32)
+    total = tl.full((BLOCK_QUERIES, BLOCK_DIM), 0, tl.float32)
+    for start in range(oldest + tl.program_id(2) * BLOCK_KEYS, most, tl.num_programs(2) * BLOCK_KEYS):
+        at = start + tl.arange(0, BLOCK_KEYS)
+        page = tl.load(pages + at // PAGE, at < most, 0).to(tl.int64)
+        place = (((page * PAGE + at % PAGE) * KV_HEADS + kv_head) * DIM)[:, None] + dims
+        written = (at < most)[:, None] & (dims < DIM)
+        k, v = tl.load(keys + place, written, 0.0), tl.load(values + place, written, 0.0)
+        seen = at[None, :] < sees
+        if WINDOW is not None:
+            seen &= at[None, :] >= sees - WINDOW
+        scores = tl.where(seen, tl.dot(queries, tl.trans(k), input_precision="ieee"), -float("inf"))
+        higher = tl.maximum(peak, tl.max(scores, 1)[:, None] * SCALE)
+        weights, fade = tl.exp2(scores * SCALE - higher), tl.exp2(peak - higher)
+        mass = mass * fade + tl.sum(weights, 1)[:, None]
+        total = tl.dot(weights.to(v.dtype), v, total * fade, input_precision="ieee")
+        peak = higher
+    store_result(out, partials, log_masses, q_row, live, total, peak, mass, DIM)

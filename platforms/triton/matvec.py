@@ -1,0 +1,130 @@
+"""A projection of one or two tokens. A program holds whole rows of the weight in registers.
+
+Under dependent launch those rows arrive while earlier kernels still run, which keeps the memory busy
+through attention and sampling.
+"""
+
+import functools
+
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from omnihal.platforms.ops.projection import Norm
+from omnihal.platforms.triton.launch import (
+    await_previous,
+    blocks,
+    clamp,
+    launch_options,
+    power_of_two,
+    release_next,
+)
+from omnihal.platforms.triton.rowwise import gate_values
+
+
+@triton.jit
+def _product(
+    x: tl.tensor,
+    tile: tl.tensor,
+    gain: tl.tensor,
+    offset: tl.tensor,
+    eps: tl.tensor,
+    INPUTS: tl.constexpr,
+    NORM: tl.constexpr,
+    GATED: tl.constexpr,
+) -> tl.tensor:
+    x = x.to(tl.float32)
+    if NORM:  # The norm's factor is applied last, so that the product does not wait for it.
+        y = tl.sum(tile.to(tl.float32) * (x * gain.to(tl.float32)), 1)
+        y *= tl.rsqrt(tl.sum(x * x, 1) / INPUTS + eps)
+    else:
+        y = tl.sum(tile.to(tl.float32) * x, 1)
+    y += offset
+    if GATED:
+        gate, up = tl.split(tl.reshape(y, (tile.shape[0] // 2, 2)))
+        y = gate_values(gate, up)
+    return y
+
+
+@triton.jit
+def _matvec(
+    x: tl.tensor,
+    weight: tl.tensor,
+    bias: tl.tensor,
+    norm: tl.tensor,
+    residual: tl.tensor,
+    out: tl.tensor,
+    x_stride: tl.tensor,
+    residual_stride: tl.tensor,
+    eps: tl.tensor,
+    TOKENS: tl.constexpr,
+    WIDTH: tl.constexpr,
+    INPUTS: tl.constexpr,
+    GATED: tl.constexpr,
+    OUTPUTS: tl.constexpr,
+    BLOCK: tl.constexpr,
+    DEPENDENT: tl.constexpr,
+) -> None:
+    release_next(DEPENDENT)
+    first = tl.program_id(0) * OUTPUTS
+    outputs = first + tl.arange(0, OUTPUTS)
+    if GATED:  # Each gate row lies beside its up row.
+        pairs = tl.arange(0, 2 * OUTPUTS)
+        rows = tl.minimum(first + pairs // 2, WIDTH - 1) + pairs % 2 * WIDTH
+    else:
+        rows = tl.minimum(outputs, WIDTH - 1)
+    columns = tl.arange(0, BLOCK)[None, :]
+    inside, wanted = columns < INPUTS, outputs < WIDTH
+    at = rows.to(tl.int64)[:, None] * INPUTS + columns
+    tile = tl.load(weight + at, inside, 0.0, eviction_policy="evict_first")
+    gain, offset, one_skip, two_skip = 1.0, 0.0, 0.0, 0.0
+    if norm is not None:
+        gain = tl.load(norm + columns, inside, 0.0)
+    if bias is not None:
+        offset = tl.load(bias + rows)
+    await_previous(DEPENDENT)
+
+    # No load moves above a reduction's barrier, so all of them come first and share one trip to memory.
+    one = tl.load(x + columns, inside, 0.0)
+    if TOKENS == 2:
+        two = tl.load(x + x_stride + columns, inside, 0.0)
+    if residual is not None:
+        one_skip = tl.load(residual + outputs, wanted, 0.0)
+        if TOKENS == 2:
+            two_skip = tl.load(residual + residual_stride + outputs, wanted, 0.0)
+    y = _product(one, tile, gain, offset, eps, INPUTS, norm is not None, GATED)
+    tl.store(out + outputs, y + one_skip, wanted)
+    if TOKENS == 2:
+        y = _product(two, tile, gain, offset, eps, INPUTS, norm is not None, GATED)
+        tl.store(out + WIDTH + outputs, y + two_skip, wanted)
+
+
+@functools.cache
+def _tile(tokens: int, outputs: int, inputs: int, itemsize: int) -> tuple[int, int]:
+    """Weight rows and warps for a program."""
+    row_bytes = power_of_two(inputs) * itemsize
+    warps = clamp(row_bytes // 2048, 4, 16)
+    return clamp(16384 // row_bytes, 1, 16), warps
+
+
+def matvec(
+    x: Tensor,
+    weight: Tensor,
+    bias: Tensor | None,
+    norm: Norm | None,
+    gated: bool,
+    residual: Tensor | None,
+    dependent: bool,
+) -> Tensor:
+    tokens, (outputs, inputs) = x.shape[0], weight.shape
+    rows, warps = _tile(tokens, outputs, inputs, x.element_size())
+    width, each = (outputs // 2, max(rows // 2, 1)) if gated else (outputs, rows)
+    out = x.new_empty(tokens, width)
+    gain, eps = (None, 0.0) if norm is None else (norm.weight.contiguous(), float(norm.eps))
+    strides = (0, 0) if tokens == 1 else (x.stride(0), 0 if residual is None else residual.stride(0))
+    _matvec[(blocks(width, each),)](
+        x, weight, bias, gain, residual, out, *strides, eps,
+        tokens, width, inputs, gated, each, power_of_two(inputs),
+        num_warps=warps, **launch_options(dependent),
+    )  # fmt: skip
+    return out
