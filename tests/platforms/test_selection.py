@@ -61,10 +61,10 @@ def test_absent_and_declining_kernels_are_no_fallback():
     [
         (Kernel("bad", raises), F32, "RuntimeError: no kernel image"),
         (Kernel("bad", rms_norm, declines=raises), F32, "RuntimeError: no kernel image"),
-        (Kernel("bad", functools.partial(scaled, factor=1.001)), F32, "differs from the reference"),
-        (Kernel("bad", functools.partial(scaled, factor=1.02)), BF16, "differs from the reference"),
-        (Kernel("bad", functools.partial(scaled, factor=torch.nan)), F32, "differs from the reference"),
-        (Kernel("bad", lambda x, weight, eps: rms_norm(x, weight, 0)), BF16, "differs from the reference"),
+        (Kernel("bad", functools.partial(scaled, factor=1.001)), F32, "the reference by"),
+        (Kernel("bad", functools.partial(scaled, factor=1.02)), BF16, "the reference by"),
+        (Kernel("bad", functools.partial(scaled, factor=torch.nan)), F32, "the reference by"),
+        (Kernel("bad", lambda x, weight, eps: rms_norm(x, weight, 0)), BF16, "the reference by"),
         (Kernel("bad", lambda *arguments: rms_norm(*arguments).float()), BF16, "it gives torch.float32"),
     ],
 )
@@ -87,7 +87,7 @@ def test_no_tolerance_admits_a_slightly_wrong_kernel(name, dtype, factor):
     wrong = Kernel("wrong", lambda *arguments: op.reference(*arguments) * factor)
     spec = op.examples[-1]._replace(dtype=dtype)
     assert verify(Offering(), op, Kernel("right", op.reference), spec, False) == Verdict()
-    assert "differs from the reference" in verify(Offering(), op, wrong, spec, False).failure
+    assert "the reference by" in verify(Offering(), op, wrong, spec, False).failure
 
 
 def test_a_failure_in_one_dtype_leaves_the_others_fused():
@@ -148,7 +148,7 @@ def test_kernels_of_small_ops_serve_the_fused_ones(op, spec, parts, fused):
         (ROPE_STORE, PAGED, lambda *arguments: arguments[3].keys.nan_to_num_(), "writes where"),
         (ROPE_STORE, PAGED, lambda *arguments: arguments[3].values.fill_(torch.nan), "writes where"),
         (CAUSAL_CONV, ConvSpec(F32, 8, 8, 3, 8), lambda *a: a[4].before.zero_(), "changes an input"),
-        (CAUSAL_CONV, ConvSpec(F32, 8, 8, 3, 8), lambda *a: a[4].after.zero_(), "differs"),
+        (CAUSAL_CONV, ConvSpec(F32, 8, 8, 3, 8), lambda *a: a[4].after.zero_(), "the reference by"),
     ],
 )
 def test_a_right_result_does_not_excuse_a_stray_write(op, spec, damage, cause):
