@@ -39,9 +39,7 @@ def test_no_kernel_fails_on_the_examples(platform, op):
 @pytest.mark.heavy
 @each_op
 def test_every_kernel_agrees_with_the_reference_on_random_specs(platform, op):
-    kernels, info = platform.kernels(op.name), platform.info
-    if not kernels:
-        pytest.skip(f"{info.name} has no kernel for {op.name}")
+    kernels, info, compared = platform.kernels(op.name), platform.info, set()
 
     @settings(max_examples=25)
     @given(SPECS[op.name], st.sampled_from(info.dtypes), SEEDS)
@@ -51,8 +49,11 @@ def test_every_kernel_agrees_with_the_reference_on_random_specs(platform, op):
             if reason_to_decline(kernel, spec, info.simulated) is None:
                 verdict = verify(platform, op, kernel, spec, info.graphs and kernel.capturable, seed)
                 assert verdict == Verdict(), kernel.provider
+                compared.add(kernel.provider)
 
     check()
+    if not compared:
+        pytest.skip(f"no kernel for {op.name} runs on {info.name}")
 
 
 def share_misrounded(norm, dtype):
