@@ -1,0 +1,117 @@
+"""A worker in a process of its own. This module is both the parent's side and the child's program.
+
+Messages are pickled over a socket pair that only the two processes hold. Each side sees the other's end,
+however sudden, as the end of that socket.
+"""
+
+import logging
+import os
+import socket
+import subprocess
+import sys
+import threading
+from contextlib import suppress
+from multiprocessing.connection import Connection
+from queue import SimpleQueue
+
+from omnihal.runtime.engine import Job
+from omnihal.runtime.errors import EngineError
+from omnihal.runtime.messages import Close, Command, Stopped
+from omnihal.runtime.worker import Send, work
+
+log = logging.getLogger("omnihal")
+
+EXIT_SECONDS = 10
+
+
+def work_in_child(job: Job, inbox: SimpleQueue[Command], send: Send) -> None:
+    """As `worker.work`, with the engine in a child."""
+    try:
+        child, connection = _start(job)
+    except OSError as error:
+        send(Stopped(EngineError(f"the worker process does not start: {error}")))
+        return
+    sender = threading.Thread(target=_forward, args=(job, inbox, connection), daemon=True)
+    sender.start()
+    last = None
+    with suppress(EOFError, OSError):
+        while last is None:
+            message = connection.recv()
+            if isinstance(message, Stopped):
+                last = message
+            elif isinstance(message, logging.LogRecord):
+                log.log(message.levelno, "%s", message.msg)
+            else:
+                send(message)
+    inbox.put(Close())
+    try:
+        child.wait(EXIT_SECONDS)
+    except subprocess.TimeoutExpired:
+        child.kill()
+    status = child.wait()
+    sender.join()
+    connection.close()
+    send(last or Stopped(EngineError(f"the worker process ended unexpectedly, with status {status}")))
+
+
+def _start(job: Job) -> tuple[subprocess.Popen[bytes], Connection]:
+    environment = {**os.environ, "PYTHONPATH": os.pathsep.join(sys.path), "PYTHONSAFEPATH": "1"}
+    if job.settings.simulate or job.settings.device.lower().split(":")[0] == "sim":
+        environment["TORCH_DEVICE_BACKEND_AUTOLOAD"] = "0"  # A vendor's backend would take the one slot.
+    ours, theirs = socket.socketpair()
+    with ours, theirs:
+        child = subprocess.Popen(
+            [sys.executable, "-m", "omnihal.runtime.child_process", str(theirs.fileno())],
+            stdin=subprocess.DEVNULL,
+            stdout=2,  # The parent's standard output may be carrying its results.
+            env=environment,
+            pass_fds=[theirs.fileno()],
+            start_new_session=True,  # Ctrl-C is for the parent, which then closes the model.
+        )
+        ours.setblocking(True)
+        return child, Connection(ours.detach())
+
+
+def _forward(job: Job, inbox: SimpleQueue[Command], connection: Connection) -> None:
+    message: Job | Command = job
+    with suppress(OSError):
+        connection.send(message)
+        while not isinstance(message, Close):
+            message = inbox.get()
+            connection.send(message)
+
+
+class _Parent(logging.Handler):
+    def __init__(self, connection: Connection) -> None:
+        super().__init__()
+        self._connection, self._sending = connection, threading.Lock()
+
+    def send(self, message: object) -> None:
+        with self._sending, suppress(OSError):  # `listen` sees that the parent has gone.
+            self._connection.send(message)
+
+    def emit(self, record: logging.LogRecord) -> None:
+        self.send(logging.makeLogRecord({"levelno": record.levelno, "msg": record.getMessage()}))
+
+    def listen(self, inbox: SimpleQueue[Command]) -> None:
+        with suppress(EOFError, OSError):
+            while True:
+                inbox.put(self._connection.recv())
+        os._exit(1)  # At once, even in mid-load: the device's memory must not outlive the parent.
+
+
+def _main(descriptor: int) -> None:
+    os.set_inheritable(descriptor, False)
+    os.set_blocking(descriptor, True)
+    connection = Connection(descriptor)
+    job = connection.recv()
+    parent = _Parent(connection)
+    log.addHandler(parent)
+    log.propagate = False
+    inbox: SimpleQueue[Command] = SimpleQueue()
+    threading.Thread(target=parent.listen, args=(inbox,), daemon=True).start()
+    work(job, inbox, parent.send, own_process=True)
+
+
+if __name__ == "__main__":
+    _main(int(sys.argv[1]))

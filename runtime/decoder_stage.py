@@ -1,0 +1,111 @@
+"""The streaming decoder stage: gathers each request's frames into chunks, and batches equal chunks."""
+
+from collections import defaultdict
+from dataclasses import dataclass, field
+from functools import partial
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from omnihal.runtime.decoder_steps import CHUNK_FRAMES, DecoderSteps, Piece
+from omnihal.runtime.errors import EngineError
+from omnihal.runtime.messages import Failure, FinishReason, Output
+from omnihal.runtime.rows import Ints
+from omnihal.runtime.snapshot_ring import Lease
+from omnihal.runtime.stage import Offer, Resolve
+
+
+@dataclass
+class _Stream:
+    id: int
+    streamed: bool
+    frames: list[Ints] = field(default_factory=list)
+    """Those that are not launched yet."""
+    position: int = 0
+    slot: int = 0
+    in_flight: int = 0
+    finish_reason: FinishReason | None = None
+
+    def ready_chunk(self) -> int | None:
+        """A listener gets one frame at once, and then chunks that grow as its buffer does."""
+        size = min(self.position + 1, CHUNK_FRAMES[-1]) if self.streamed else CHUNK_FRAMES[-1]
+        if len(self.frames) >= size:
+            return size
+        if self.frames and self.finish_reason:
+            return next(size for size in CHUNK_FRAMES if size >= len(self.frames))
+        return None
+
+
+class DecoderStage:
+    """A stream keeps its slot while its request is preempted in the stage before."""
+
+    def __init__(self, steps: DecoderSteps) -> None:
+        self.steps = steps
+        self.free_slots = list(range(steps.slots, 0, -1))
+        self._streams: dict[int, _Stream] = {}
+
+    def add(self, id: int, streamed: bool) -> None:
+        self._streams[id] = _Stream(id, streamed)
+
+    def remove(self, id: int) -> None:
+        stream = self._streams.pop(id, None)
+        if stream and stream.slot:  # A launch in flight precedes the slot's next use on the device.
+            self.free_slots.append(stream.slot)
+
+    def feed(self, output: Output) -> list[Output]:
+        """Takes frames from the stage before. Returns the request's end if nothing is left to decode."""
+        stream = self._streams[output.id]
+        frames = output.ids[:-1] if output.finish_reason == "stop" else output.ids  # A stop is not a frame.
+        stream.frames.extend(frames)
+        stream.finish_reason = output.finish_reason
+        if reason := self._end(stream):
+            return [Output(stream.id, frames, np.zeros(0, np.float32), reason)]
+        return []
+
+    def offers(self) -> list[Offer]:
+        groups: dict[int, list[_Stream]] = defaultdict(list)
+        for stream in self._streams.values():
+            size = stream.ready_chunk()
+            if size and not stream.slot and self.free_slots:
+                stream.slot = self.free_slots.pop()
+            if size and stream.slot and len(groups[size]) < self.steps.max_streams(size):
+                groups[size].append(stream)
+        return [
+            Offer(
+                [stream.id for stream in streams],
+                partial(self._launch, size, streams),
+                first=any(stream.streamed and stream.position == 0 for stream in streams),
+            )
+            for size, streams in groups.items()
+        ]
+
+    def _launch(self, size: int, streams: list[_Stream], lease: Lease) -> Resolve:
+        pieces = [Piece(stream.slot, stream.position, np.stack(stream.frames[:size])) for stream in streams]
+        self.steps.decode(lease, size, pieces)
+        for stream in streams:
+            del stream.frames[:size]
+            stream.position += size
+            stream.in_flight += 1
+        return partial(self._resolve, streams, pieces)
+
+    def _resolve(
+        self, streams: list[_Stream], pieces: list[Piece], results: list[list[NDArray[Any]]]
+    ) -> list[Output | Failure]:
+        replies: list[Output | Failure] = []
+        for stream, piece, (signal,) in zip(streams, pieces, results, strict=True):
+            stream.in_flight -= 1
+            if stream.id not in self._streams:
+                continue
+            if np.isfinite(signal).all():
+                replies.append(Output(stream.id, piece.frames, signal.reshape(-1), self._end(stream)))
+            else:
+                error = EngineError("the decoder gave samples that are NaN or infinite; try dtype float32")
+                replies.append(Failure(stream.id, error))
+        return replies
+
+    def _end(self, stream: _Stream) -> FinishReason | None:
+        if stream.finish_reason is None or stream.frames or stream.in_flight:
+            return None
+        self.remove(stream.id)
+        return stream.finish_reason

@@ -1,0 +1,47 @@
+"""The host's record of one request in the autoregressive stage."""
+
+import hashlib
+
+import numpy as np
+
+from omnihal.runtime.messages import Request
+from omnihal.runtime.rows import Ints, Rows
+
+
+class Generation:
+    def __init__(self, id: int, request: Request, max_context: int) -> None:
+        self.id, self.request = id, request
+        self.max_outputs = min(request.max_outputs, max_context - len(request.prompt))
+        # Hashed, so that neighbouring seeds give unrelated noise.
+        self.seed = int.from_bytes(hashlib.blake2b(b"%d" % request.seed, digest_size=4).digest(), "little")
+        self.first_position = request.prompt.next_position
+        self.outputs: list[Ints] = []
+        self.drawn = 0
+        """Outputs that have been launched. Ahead of `outputs` by those in flight."""
+        self.in_flight = 0
+        self.finished = False
+
+        self.rows = request.prompt
+        """What prefill runs: the prompt and, after a preemption, the outputs so far."""
+        self.page_keys: list[bytes] = []
+        self.slot = 0
+        """0 while it is not running."""
+        self.pages: list[int] = []
+        self.computed = 0
+        """Rows whose keys and values are in the pages, once the launched steps have run."""
+        self.pages_on_device = 0
+        """How many of `pages` the slot table knows."""
+
+    @property
+    def prefilling(self) -> bool:
+        return self.computed < len(self.rows)
+
+    def cue(self, output: int) -> Ints:
+        cues = self.request.cues
+        return cues[min(output, len(cues) - 1)]
+
+    def known_rows(self) -> Rows:
+        if not self.outputs:
+            return self.request.prompt
+        cues = np.stack([self.cue(index) for index in range(len(self.outputs))])
+        return self.request.prompt.extended(np.concatenate([cues, np.stack(self.outputs)], axis=1))

@@ -1,0 +1,164 @@
+"""The device work of an autoregressive model: prefill, the first draw after it, and decode."""
+
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
+from functools import partial
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from omnihal.platforms.ops.paged_batch import PagedBatch
+from omnihal.platforms.ops.table import OpTable
+from omnihal.runtime.generation import Generation
+from omnihal.runtime.graph_registry import GraphRegistry, powers_of_two
+from omnihal.runtime.pipeline import Autoregressive
+from omnihal.runtime.sampler import Sampler, sampler_inputs
+from omnihal.runtime.scheduler import Chunk
+from omnihal.runtime.settings import Limits
+from omnihal.runtime.slot_table import SlotTable
+from omnihal.runtime.snapshot_ring import Lease, StepOutput
+from omnihal.runtime.stage import Step, StepRunner
+from omnihal.runtime.step_inputs import Arrays, StepInputs, Tensors, padded
+
+SMALLEST_PREFILL = 16
+SMALLEST_CONTEXT = 64
+
+
+class GeneratorSteps:
+    def __init__(self, model: Autoregressive, ops: OpTable, graphs: GraphRegistry, limits: Limits) -> None:
+        self._model, self._ops, self._graphs, self._limits = model, ops, graphs, limits
+        shape, attention = model.shape, model.attention
+        device = attention.device
+        self._caches = attention.allocate(limits.pages + 1, limits.page_size)
+        self._slots = SlotTable(shape, limits, device)
+        self._hidden = torch.zeros(1, shape.hidden, dtype=attention.dtype, device=device)
+        self._results = torch.zeros(
+            limits.max_batch, shape.output_width + 1, dtype=torch.int64, device=device
+        )
+        self._host_lengths: dict[int, list[int]] = defaultdict(list)  # By the number of sequences.
+        self._batches = powers_of_two(1, limits.max_batch)
+        self._prefills = powers_of_two(SMALLEST_PREFILL, min(limits.prefill_chunk, limits.max_context))
+        self._widths = powers_of_two(limits.pages_for(SMALLEST_CONTEXT), limits.table_width)
+        largest = [
+            self._prefill_inputs(max(limits.prefill_chunk, shape.longest_block), ()),
+            self._decode_inputs(limits.max_batch, ()),
+        ]
+        self.runner = StepRunner(graphs, StepInputs(largest, device))
+        self.eager_decode_steps = 0
+
+    def prefill(self, lease: Lease, chunk: Chunk) -> None:
+        """Seals the lease. After a prompt's last chunk it brings the first output, as `decode` does."""
+        generation, count = chunk.generation, chunk.end - chunk.start
+        self._slots.update(lease, generation)
+        rows = self._graphs.bucket(count, self._prefills)
+        visible = generation.rows.last_visible[chunk.start : chunk.end]
+        causal = bool((visible == np.arange(chunk.start, chunk.end)).all())
+        step = self._prefill_step(rows, self._width(chunk.end, 1, rows, causal), causal)
+        self.runner.run(lease, step, [chunk], capture=causal and rows in self._prefills)
+        if chunk.is_last:
+            self.runner.run(lease, self._first_draw_step(), [generation])
+            self._seal(lease, 1)
+        else:
+            lease.seal()
+
+    def decode(self, lease: Lease, batch: Sequence[Generation]) -> None:
+        """Seals the lease. It brings one row for each generation: the output, then its count of faults."""
+        for generation in batch:
+            self._slots.update(lease, generation)
+        size = self._graphs.bucket(len(batch), self._batches)
+        width = self._width(max(g.computed for g in batch) + 1, size, 1)
+        if not self.runner.run(lease, self._decode_step(size, width), batch):
+            self.eager_decode_steps += 1
+        self._seal(lease, len(batch))
+
+    def all_steps(self) -> Iterator[Step[Any]]:
+        """Every step that a causal request can need."""
+        contexts = [width * self._limits.page_size for width in self._widths] if self._graphs.enabled else [1]
+        for size in reversed(self._batches):  # The largest first, so that the others fit in its memory.
+            for width in sorted({self._width(context, size, 1) for context in contexts}, reverse=True):
+                yield self._decode_step(size, width)
+        for rows in reversed(self._prefills):
+            for width in sorted({self._width(context, 1, rows) for context in contexts}, reverse=True):
+                yield self._prefill_step(rows, width, causal=True)
+        yield self._first_draw_step()
+
+    def _seal(self, lease: Lease, count: int) -> None:
+        lease.seal([StepOutput(self._results[:count], "request")], [range(i, i + 1) for i in range(count)])
+
+    def _width(self, context: int, sequences: int, rows: int, causal: bool = True) -> int:
+        """The page table's width for a step. Reference attention costs in proportion to it."""
+        spec = self._model.attention.spec(sequences, rows, self._limits.page_size, causal)
+        if self._graphs.enabled and self._ops.follows_length(spec):
+            return self._limits.table_width
+        return self._graphs.bucket(self._limits.pages_for(context), self._widths)
+
+    def _prefill_step(self, rows: int, width: int, causal: bool) -> Step[Chunk]:
+        def work(inputs: Tensors) -> None:
+            hidden = self._forward(inputs["rows"], inputs, width, None if causal else inputs["visible"].int())
+            self._hidden.copy_(hidden[-1:])
+
+        name = f"prefill of {rows} {'causal' if causal else 'mixed'} rows over {width} pages"
+        return Step(name, partial(self._prefill_inputs, rows), work)
+
+    def _first_draw_step(self) -> Step[Generation]:
+        inputs = partial(sampler_inputs, size=1, samplers=self._model.shape.samplers)
+        return Step("the first draw", inputs, partial(self._choose, self._hidden))
+
+    def _decode_step(self, size: int, width: int) -> Step[Generation]:
+        def work(inputs: Tensors) -> None:
+            rows = self._slots.last_output.index_select(0, inputs["slots"])
+            if self._model.shape.cue_width:
+                rows = torch.cat([inputs["cues"], rows], 1)
+            self._choose(self._forward(rows, inputs, width), inputs)
+
+        return Step(f"decode of {size} over {width} pages", partial(self._decode_inputs, size), work)
+
+    def _forward(self, rows: Tensor, inputs: Tensors, width: int, visible: Tensor | None = None) -> Tensor:
+        table = self._slots.pages[:, :width].index_select(0, inputs["slots"])
+        host_lengths = self._host_lengths[len(table)]
+        batch = PagedBatch(table, inputs["lengths"].int(), inputs["write_at"], host_lengths, visible)
+        return self._model.forward(rows, inputs["positions"], self._caches, batch)
+
+    def _choose(self, hidden: Tensor, inputs: Tensors) -> None:
+        sampler = Sampler(self._ops, inputs, self._slots.seen)
+        outputs = self._model.choose(hidden, sampler)
+        self._slots.last_output.index_copy_(0, inputs["slots"], outputs)
+        self._results[: len(outputs)].copy_(torch.cat([outputs, sampler.faults[:, None]], 1))
+
+    def _lengths(self, lengths: list[int], size: int) -> Arrays:
+        array = padded(lengths, size, 1)
+        self._host_lengths[size][:] = array.tolist()
+        return {"lengths": array}
+
+    def _prefill_inputs(self, size: int, chunks: Sequence[Chunk]) -> Arrays:
+        shape, page = self._model.shape, self._limits.page_size
+        arrays = {
+            "rows": np.zeros((size, shape.cue_width + shape.output_width), np.int64),
+            "positions": np.zeros((size, shape.axes), np.int64),
+            "write_at": np.zeros(size, np.int64),
+            "visible": np.ones(size, np.int64),
+            "slots": padded([chunk.generation.slot for chunk in chunks], 1),
+        }
+        for chunk in chunks:
+            rows, index = chunk.generation.rows, np.arange(chunk.start, chunk.end)
+            real = slice(size - len(index), None)
+            arrays["rows"][real] = rows.inputs[index]
+            arrays["positions"][real] = rows.positions[index]
+            arrays["write_at"][real] = np.array(chunk.generation.pages)[index // page] * page + index % page
+            arrays["visible"][real] = rows.last_visible[index] + 1
+        return arrays | self._lengths([chunk.end for chunk in chunks], 1)
+
+    def _decode_inputs(self, size: int, batch: Sequence[Generation]) -> Arrays:
+        shape, page = self._model.shape, self._limits.page_size
+        cues, positions = np.zeros((size, shape.cue_width), np.int64), np.zeros((size, shape.axes), np.int64)
+        positions[: len(batch), 0] = [g.first_position + g.drawn - 1 for g in batch]
+        if batch and shape.cue_width:
+            cues[: len(batch)] = [g.cue(g.drawn - 1) for g in batch]
+        write_at = padded([g.pages[g.computed // page] * page + g.computed % page for g in batch], size)
+        return (
+            {"cues": cues, "positions": positions, "write_at": write_at}
+            | self._lengths([g.computed + 1 for g in batch], size)
+            | sampler_inputs(batch, size, shape.samplers)
+        )

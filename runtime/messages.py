@@ -1,0 +1,131 @@
+"""What passes between a model's front end and its engine, in a thread or in another process."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from typing import Literal
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+
+from omnihal.platforms import PlatformInfo
+from omnihal.platforms.errors import Error
+from omnihal.runtime.rows import Ints, Rows
+from omnihal.runtime.settings import Limits
+
+FinishReason = Literal["stop", "length"]
+
+
+@dataclass(frozen=True)
+class Sampling:
+    temperature: float = 0.0
+    top_k: int = 0
+    top_p: float = 1.0
+
+
+@dataclass(frozen=True)
+class Request:
+    """An output is one row of ids. Its first id is the one that is penalised, and that may be a stop."""
+
+    prompt: Rows
+    max_outputs: int
+    sampling: tuple[Sampling, ...] = (Sampling(),)
+    """One for each sampler of the model."""
+    seed: int = 0
+    repetition_penalty: float = 1.0
+    penalised: Ints = field(default_factory=lambda: np.zeros(0, np.int64))
+    """Ids that count as seen from the start."""
+    stop_ids: frozenset[int] = frozenset()
+    min_outputs: int = 0
+    """The model is told to rule out its stop until there are this many outputs."""
+    cues: Ints = field(default_factory=lambda: np.zeros((1, 0), np.int64))
+    """The input row after output t is cues[t] followed by that output. The last cue repeats."""
+    decode: bool = False
+    """The outputs go on to the streaming decoder."""
+    streamed: bool = False
+    """Someone takes the result as it comes, so it must keep pace. Otherwise it comes as one `Output`."""
+
+
+@dataclass(frozen=True)
+class Output:
+    id: int
+    ids: Ints
+    """[outputs, width]"""
+    signal: NDArray[np.float32] | None = None
+    """What the streaming decoder made of them."""
+    finish_reason: FinishReason | None = None
+
+    @staticmethod
+    def join(parts: Sequence["Output"]) -> "Output":
+        signals = [part.signal for part in parts if part.signal is not None]
+        ids = np.concatenate([part.ids for part in parts])
+        return Output(parts[0].id, ids, np.concatenate(signals) if signals else None, parts[-1].finish_reason)
+
+
+@dataclass(frozen=True)
+class Failure:
+    id: int
+    error: Error
+
+
+@dataclass(frozen=True)
+class Stats:
+    graph_replays: int
+    eager_decode_steps: int
+    """Autoregressive steps after prefill that ran with no graph."""
+    preemptions: int
+    free_pages: int
+    """Cached prefixes count as free."""
+    total_pages: int
+    cached_tokens: int
+    """Prompt rows that came from the prefix cache."""
+    fallbacks: tuple[str, ...]
+    """Each kernel or graph that failed, with the cause."""
+
+
+@dataclass(frozen=True)
+class Submit:
+    id: int
+    request: Request
+
+
+@dataclass(frozen=True)
+class Cancel:
+    id: int
+
+
+@dataclass(frozen=True)
+class Inspect:
+    """Asks for a `Report`."""
+
+    id: int
+    warm_up: bool = False
+
+
+@dataclass(frozen=True)
+class Close:
+    pass
+
+
+@dataclass(frozen=True)
+class Ready:
+    platform: PlatformInfo
+    dtype: torch.dtype
+    limits: Limits
+
+
+@dataclass(frozen=True)
+class Report:
+    id: int
+    stats: Stats
+
+
+@dataclass(frozen=True)
+class Stopped:
+    """The worker's last message."""
+
+    error: Error
+
+
+Command = Submit | Cancel | Inspect | Close
+Reply = Ready | Output | Failure | Report | Stopped

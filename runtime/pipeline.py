@@ -1,0 +1,112 @@
+"""What the engine needs from a model: a short pipeline of stages whose kinds it knows."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Protocol
+
+import torch
+from torch import Tensor
+
+from omnihal.platforms.ops.attention import PagedSpec
+from omnihal.platforms.ops.op import bucket
+from omnihal.platforms.ops.paged_batch import KVCache, PagedBatch
+from omnihal.platforms.ops.table import OpTable
+from omnihal.runtime.sampler import Sampler
+from omnihal.runtime.weights import WeightLoader
+
+
+@dataclass(frozen=True)
+class AttentionShape:
+    """A transformer's attention layers, as far as their cache and kernels care."""
+
+    layers: int
+    heads: int
+    kv_heads: int
+    head_dim: int
+    dtype: torch.dtype
+    device: torch.device
+    norms: bool = False
+    window: int | None = None
+
+    @property
+    def token_bytes(self) -> int:
+        return 2 * self.layers * self.kv_heads * self.head_dim * self.dtype.itemsize
+
+    def spec(self, sequences: int = 1, rows: int = 1, page_size: int = 16, causal: bool = True) -> PagedSpec:
+        sizes = (bucket(sequences), bucket(rows), self.heads, self.kv_heads, self.head_dim, page_size)
+        return PagedSpec(self.dtype, *sizes, self.window, causal, self.norms)
+
+    def allocate(self, pages: int, page_size: int) -> list[KVCache]:
+        def half() -> Tensor:
+            return torch.empty(
+                pages, page_size, self.kv_heads, self.head_dim, dtype=self.dtype, device=self.device
+            )
+
+        return [KVCache(half(), half(), self.window) for _ in range(self.layers)]
+
+
+@dataclass(frozen=True)
+class StepShape:
+    hidden: int
+    vocabulary: int
+    """Of an output's first id."""
+    output_width: int = 1
+    cue_width: int = 0
+    samplers: int = 1
+    axes: int = 1
+    longest_block: int = 1
+    """The most rows that a bidirectional block of a prompt can have."""
+
+
+class Autoregressive(Protocol):
+    """Both methods must be safe to capture: no reads to the host, and no shapes that depend on values."""
+
+    attention: AttentionShape
+    shape: StepShape
+
+    def forward(
+        self, inputs: Tensor, positions: Tensor, caches: Sequence[KVCache], batch: PagedBatch
+    ) -> Tensor:
+        """Hidden states [tokens, hidden], from inputs [tokens, width] and positions [tokens, axes]."""
+
+    def choose(self, hidden: Tensor, sampler: Sampler) -> Tensor:
+        """Outputs, int64 [sequences, output_width], from each sequence's last hidden state."""
+
+
+@dataclass(frozen=True)
+class FrameShape:
+    width: int
+    samples: int
+    sample_rate: int
+    state_size: int
+    """Values that a stream carries from chunk to chunk, beside its keys and values. All 0 at first."""
+
+
+class StreamingDecoder(Protocol):
+    attention: AttentionShape
+    """It has a window, so a stream's cache is a ring."""
+    shape: FrameShape
+
+    def decode(
+        self, frames: Tensor, positions: Tensor, caches: Sequence[KVCache], batch: PagedBatch, state: Tensor
+    ) -> tuple[Tensor, Tensor]:
+        """From frames [streams x count, width] and state [streams, size]: samples a frame, and new state."""
+
+
+@dataclass(frozen=True)
+class Pipeline:
+    generator: Autoregressive
+    decoder: StreamingDecoder | None = None
+
+
+class Blueprint(Protocol):
+    """A model's parsed configuration. It is pickled on its way to a child process."""
+
+    @property
+    def max_context(self) -> int: ...
+
+    @property
+    def weights_per_step(self) -> int:
+        """How many weights one decode step reads, which sets the hardware's floor."""
+
+    def build(self, loader: WeightLoader, ops: OpTable, max_batch: int) -> Pipeline: ...

@@ -1,0 +1,67 @@
+"""A prompt as rows of the model's input, which need not be tokens."""
+
+import hashlib
+from dataclasses import dataclass
+
+import numpy as np
+from numpy.typing import NDArray
+
+Ints = NDArray[np.int64]
+
+
+@dataclass(frozen=True)
+class Rows:
+    inputs: Ints
+    """[rows, width]: what the model embeds. A token id, say, or several ids whose embeddings add up."""
+    keys: Ints
+    """[rows, width]: equal only for rows of equal content. The inputs, unless they stand for something."""
+    positions: Ints
+    """[rows, axes], for RoPE. They need not follow a row's index in the cache."""
+    last_visible: Ints
+    """[rows]: the last row that each row sees. Itself, or the end of its bidirectional block."""
+
+    @staticmethod
+    def causal(inputs: Ints) -> "Rows":
+        index = np.arange(len(inputs), dtype=np.int64)
+        return Rows(inputs, inputs, index[:, None], index)
+
+    def __len__(self) -> int:
+        return len(self.inputs)
+
+    @property
+    def next_position(self) -> int:
+        """Generated rows count on from here along the first axis, and are at 0 on the others."""
+        return int(self.positions[:, 0].max()) + 1
+
+    def extended(self, inputs: Ints) -> "Rows":
+        steps = np.arange(len(inputs), dtype=np.int64)
+        positions = np.zeros((len(inputs), self.positions.shape[1]), np.int64)
+        positions[:, 0] = self.next_position + steps
+        return Rows(
+            np.concatenate([self.inputs, inputs]),
+            np.concatenate([self.keys, inputs]),
+            np.concatenate([self.positions, positions]),
+            np.concatenate([self.last_visible, len(self) + steps]),
+        )
+
+    def can_cut(self, at: int) -> bool:
+        """Whether the rows before `at` are complete without the rest."""
+        return at == 0 or bool(self.last_visible[at - 1] < at)
+
+    def chunk_end(self, start: int, budget: int) -> int:
+        """The furthest cut within `budget` rows, or the end of a block that is longer."""
+        end = min(start + budget, len(self))
+        while end > start and not self.can_cut(end):
+            end -= 1
+        return end if end > start else int(self.last_visible[start]) + 1
+
+    def page_keys(self, page_size: int) -> list[bytes]:
+        """A key for each full page. It covers every row that the page's keys and values depend on."""
+        content = np.concatenate([self.keys, self.positions, self.last_visible[:, None]], axis=1)
+        digest, hashed, keys = hashlib.blake2b(digest_size=16), 0, []
+        for end in range(page_size, len(self) + 1, page_size):
+            reach = int(self.last_visible[end - 1]) + 1
+            digest.update(content[hashed:reach].tobytes())
+            keys.append(digest.digest() + end.to_bytes(4, "little"))
+            hashed = reach
+        return keys

@@ -1,0 +1,134 @@
+"""Decides which generations run: admission, chunked prefill, page growth and preemption. No device work."""
+
+from collections import deque
+from dataclasses import dataclass
+
+from omnihal.runtime.generation import Generation
+from omnihal.runtime.page_pool import PagePool
+from omnihal.runtime.settings import Limits
+
+
+@dataclass(frozen=True)
+class Chunk:
+    generation: Generation
+    start: int
+    end: int
+
+    @property
+    def is_last(self) -> bool:
+        return self.end == len(self.generation.rows)
+
+
+class Scheduler:
+    """First come, first served. When pages run out, the youngest gives way and is computed again later.
+
+    With overlap, a step may be in flight for a generation that has already stopped. That step writes only
+    to the generation's own slot and to a page position past its end, and both stay its own until it lands.
+    """
+
+    def __init__(self, limits: Limits, prefix_cache: bool) -> None:
+        self.limits, self._prefix_cache = limits, prefix_cache
+        self.pool = PagePool(limits.pages)
+        self.free_slots = list(range(limits.max_batch, 0, -1))
+        self.waiting: deque[Generation] = deque()
+        self.running: list[Generation] = []  # Oldest first, with the finished that await a step.
+        self.preemptions = 0
+        self.cached_rows = 0
+
+    def add(self, generation: Generation) -> None:
+        self._prepare(generation)
+        self.waiting.append(generation)
+
+    def _prepare(self, generation: Generation) -> None:
+        generation.rows = generation.known_rows()
+        if self._prefix_cache:
+            generation.page_keys = generation.rows.page_keys(self.limits.page_size)
+
+    def next_chunk(self) -> Chunk | None:
+        """The next piece of prefill. One prompt runs at a time, so that the next can reuse its pages."""
+        generation = next((g for g in self.running if g.prefilling and not g.finished), None) or self._admit()
+        if generation is None:
+            return None
+        start = generation.computed
+        return Chunk(generation, start, generation.rows.chunk_end(start, self.limits.prefill_chunk))
+
+    def _admit(self) -> Generation | None:
+        if not self.waiting or not self.free_slots:
+            return None
+        generation, size = self.waiting[0], self.limits.page_size
+        rows = generation.rows
+        # The last row always runs, because the first output is drawn from it.
+        shared = self.pool.match(generation.page_keys[: (len(rows) - 1) // size])
+        while not rows.can_cut(len(shared) * size):
+            shared.pop()
+        fresh = self.limits.pages_for(len(rows)) - len(shared)
+        pages = self.pool.acquire(shared, fresh, headroom=len(self.running))
+        if pages is None:
+            return None
+        generation.pages, generation.slot = pages, self.free_slots.pop()
+        generation.computed = len(shared) * size
+        self.cached_rows += generation.computed
+        self.running.append(self.waiting.popleft())
+        return generation
+
+    def next_batch(self) -> list[Generation]:
+        """The generations of the next decode step, each with a page for its new row."""
+        while True:
+            batch = [g for g in self.running if not (g.finished or g.prefilling) and g.drawn < g.max_outputs]
+            if all(self._make_room(generation) for generation in batch):
+                return batch
+            if any(generation.in_flight for generation in self.running):
+                return []  # What lands may free pages, and a victim must have all its outputs.
+            self.preempt(self.running[-1])
+
+    def _make_room(self, generation: Generation) -> bool:
+        if generation.computed < len(generation.pages) * self.limits.page_size:
+            return True
+        page = self.pool.acquire((), 1)
+        generation.pages += page or []
+        return page is not None
+
+    def preempt(self, generation: Generation) -> None:
+        self._release(generation)
+        self.waiting.appendleft(generation)
+        self.preemptions += 1
+
+    def launched_chunk(self, chunk: Chunk) -> None:
+        generation = chunk.generation
+        generation.computed = chunk.end
+        generation.in_flight += 1
+        generation.drawn += chunk.is_last
+        self._publish(generation, chunk.start)
+
+    def launched_batch(self, batch: list[Generation]) -> None:
+        for generation in batch:
+            generation.computed += 1
+            generation.in_flight += 1
+            generation.drawn += 1
+
+    def landed(self, generation: Generation) -> None:
+        generation.in_flight -= 1
+        if generation.finished and not generation.in_flight:
+            self._release(generation)
+
+    def finish(self, generation: Generation) -> None:
+        generation.finished = True
+        if not generation.slot:
+            self.waiting.remove(generation)
+        elif not generation.in_flight:
+            self._release(generation)
+
+    def _publish(self, generation: Generation, start: int) -> None:
+        size = self.limits.page_size
+        for index in range(start // size, min(generation.computed // size, len(generation.page_keys))):
+            self.pool.publish(generation.pages[index], generation.page_keys[index])
+
+    def _release(self, generation: Generation) -> None:
+        prefilled = len(generation.rows)
+        self._prepare(generation)
+        self._publish(generation, prefilled)
+        self.pool.release(generation.pages)
+        self.free_slots.append(generation.slot)
+        self.running.remove(generation)
+        generation.pages, generation.slot = [], 0
+        generation.computed = generation.pages_on_device = 0

@@ -1,0 +1,106 @@
+"""Moves a step's inputs up and its outputs down without making the host wait."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any, Literal
+
+import torch
+from numpy.typing import NDArray
+from torch import Tensor
+
+from omnihal.platforms import Platform, Stream
+
+
+@dataclass(frozen=True)
+class StepOutput:
+    tensor: Tensor
+    axis: Literal["request", "token"]
+    """What its first dimension counts, padding included."""
+
+
+class _Arena:
+    """Hands out pieces of one buffer for each dtype. None is reused or freed before `reset`."""
+
+    def __init__(self, allocate: Callable[[int, torch.dtype], Tensor]) -> None:
+        self._allocate = allocate
+        self._buffers: dict[torch.dtype, Tensor] = {}
+        self._used: dict[torch.dtype, int] = {}
+        self._outgrown: list[Tensor] = []
+
+    def take(self, count: int, dtype: torch.dtype) -> Tensor:
+        buffer, start = self._buffers.get(dtype), self._used.get(dtype, 0)
+        if buffer is None or start + count > len(buffer):
+            self._outgrown += [] if buffer is None else [buffer]
+            buffer = self._buffers[dtype] = self._allocate(max(2 * (start + count), 1 << 15), dtype)
+            start = 0
+        self._used[dtype] = start + count
+        return buffer[start : start + count]
+
+    def reset(self) -> None:
+        self._used.clear()
+        self._outgrown.clear()
+
+
+class Lease:
+    """The staging memory and events of one launch, from its first upload until its outputs are read."""
+
+    def __init__(self, platform: Platform, compute: Stream, copies: Stream) -> None:
+        self._compute, self._copies = compute, copies
+        self._pinned = _Arena(lambda count, dtype: platform.allocate_pinned((count,), dtype))
+        self._snapshots = _Arena(lambda count, dtype: torch.empty(count, dtype=dtype, device=platform.device))
+        self._computed, self._landed = platform.event(), platform.event()
+        self._downloads: list[tuple[Tensor, str]] = []
+        self._spans: Sequence[range] = ()
+
+    def upload(self, target: Tensor, values: NDArray[Any]) -> None:
+        """Fills a contiguous, one-dimensional device tensor, in order with the device's work."""
+        staged = self._pinned.take(len(values), target.dtype)
+        staged.numpy()[:] = values
+        self._compute.copy(target, staged)
+
+    def seal(self, outputs: Sequence[StepOutput] = (), spans: Sequence[range] = ()) -> None:
+        """Ends the launch. `spans` has each request's tokens, without padding.
+
+        The next replay overwrites the outputs, so they are snapshotted first. The slow copy to the host
+        then runs beside that replay.
+        """
+        snapshots = [self._piece(self._snapshots, output.tensor).copy_(output.tensor) for output in outputs]
+        self._compute.record(self._computed)
+        self._copies.wait(self._computed)
+        self._downloads, self._spans = [], spans
+        for snapshot, output in zip(snapshots, outputs, strict=True):
+            self._downloads.append((self._piece(self._pinned, snapshot), output.axis))
+            self._copies.copy(self._downloads[-1][0], snapshot)
+        self._copies.record(self._landed)
+
+    @staticmethod
+    def _piece(arena: _Arena, like: Tensor) -> Tensor:
+        return arena.take(like.numel(), like.dtype).view(like.shape)
+
+    def has_landed(self) -> bool:
+        return self._landed.query()
+
+    def collect(self) -> list[list[NDArray[Any]]]:
+        """Waits, and gives each request its own copy of each output. The lease is then free."""
+        self._landed.synchronize()
+        arrays = [(tensor.numpy(), axis) for tensor, axis in self._downloads]
+        results = [
+            [(a[index] if axis == "request" else a[span.start : span.stop]).copy() for a, axis in arrays]
+            for index, span in enumerate(self._spans)
+        ]
+        self._pinned.reset()
+        self._snapshots.reset()
+        return results
+
+
+class SnapshotRing:
+    """One lease for each launch that can be in flight. Launches land in order."""
+
+    def __init__(self, platform: Platform, depth: int) -> None:
+        compute, copies = platform.current_stream(), platform.stream()
+        self.depth = depth
+        self._leases = [Lease(platform, compute, copies) for _ in range(depth)]
+
+    def next(self) -> Lease:
+        self._leases.append(self._leases.pop(0))
+        return self._leases[-1]

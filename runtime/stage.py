@@ -1,0 +1,58 @@
+"""What the engine's stages share: how they offer work, and how a step of theirs runs."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any, Generic, TypeVar
+
+from numpy.typing import NDArray
+
+from omnihal.runtime.graph_registry import GraphRegistry
+from omnihal.runtime.messages import Failure, Output
+from omnihal.runtime.snapshot_ring import Lease
+from omnihal.runtime.step_inputs import Arrays, StepInputs, Tensors
+
+Item = TypeVar("Item")
+Resolve = Callable[[list[list[NDArray[Any]]]], list[Output | Failure]]
+"""Takes what `Lease.collect` gives."""
+
+
+@dataclass(frozen=True)
+class Offer:
+    """A launch that a stage could make now."""
+
+    ids: Sequence[int]
+    launch: Callable[[Lease], Resolve]
+    """Queues the device work and seals the lease."""
+    first: bool = False
+    """A request awaits this for its first output."""
+    hurry: bool = False
+    """Its result starts work that a listener awaits, so nothing should be queued behind it."""
+
+
+@dataclass(frozen=True)
+class Step(Generic[Item]):
+    """Device work at one bucket's sizes."""
+
+    name: str
+    inputs: Callable[[Sequence[Item]], Arrays]
+    """The same shapes for any items. With none, every row is padding."""
+    work: Callable[[Tensors], None]
+
+
+class StepRunner:
+    def __init__(self, graphs: GraphRegistry, inputs: StepInputs) -> None:
+        self._graphs, self._inputs = graphs, inputs
+
+    def warm_up(self, lease: Lease, step: Step[Any]) -> None:
+        tensors = self._inputs.load(lease, step.inputs(()))
+        if self._graphs.wants(step.name):
+            self._graphs.capture(step.name, lambda: step.work(tensors()))
+        self._graphs.run(step.name, lambda: step.work(tensors()))
+
+    def run(self, lease: Lease, step: Step[Item], items: Sequence[Item], capture: bool = True) -> bool:
+        """True if it ran as a graph."""
+        if capture and self._graphs.wants(step.name):
+            blank = self._inputs.load(lease, step.inputs(()))
+            self._graphs.capture(step.name, lambda: step.work(blank()))
+        tensors = self._inputs.load(lease, step.inputs(items))
+        return self._graphs.run(step.name, lambda: step.work(tensors()))

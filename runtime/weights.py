@@ -1,0 +1,132 @@
+"""Reads a checkpoint's tensors one at a time, and accounts for every one of them."""
+
+import math
+import zlib
+from collections.abc import Iterator, Mapping
+from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass, field, replace
+from pathlib import PurePosixPath
+from typing import Any, Protocol
+
+import torch
+from safetensors import SafetensorError, safe_open
+from torch import Tensor
+
+from omnihal.platforms.ops.random_tensors import RandomTensors
+from omnihal.runtime.checkpoint import Checkpoint
+from omnihal.runtime.errors import CheckpointError
+
+
+class TensorSource(Protocol):
+    shapes: Mapping[str, tuple[int, ...]] | None
+    """Every tensor that the source holds. None where it makes whatever it is asked for."""
+
+    def read(self, name: str, shape: tuple[int, ...], dtype: torch.dtype, device: torch.device) -> Tensor: ...
+
+
+class SafetensorsSource:
+    def __init__(self, checkpoint: Checkpoint, folder: str, stack: ExitStack) -> None:
+        self._files: dict[str, Any] = {}
+        for file in _shard_files(checkpoint, folder):
+            try:
+                handle = stack.enter_context(safe_open(checkpoint.path(file), framework="pt"))
+            except (SafetensorError, OSError) as error:
+                raise CheckpointError(
+                    f"{file} of {checkpoint.name} is truncated or damaged ({error}); fetch it again"
+                ) from error
+            for name in handle.keys():  # noqa: SIM118 (the handle is not iterable)
+                if self._files.setdefault(name, handle) is not handle:
+                    raise CheckpointError(f"two shards of {checkpoint.name} hold the tensor {name}")
+        self.shapes: Mapping[str, tuple[int, ...]] | None = {
+            name: tuple(handle.get_slice(name).get_shape()) for name, handle in self._files.items()
+        }
+
+    def read(self, name: str, shape: tuple[int, ...], dtype: torch.dtype, device: torch.device) -> Tensor:
+        stored = self._files[name].get_tensor(name)
+        if not stored.is_floating_point() or stored.element_size() < 2:
+            raise CheckpointError(f"the tensor {name} is {stored.dtype}; quantised weights are not supported")
+        return stored.to(dtype, copy=True).to(device)  # The copy lets go of the mapped file.
+
+
+def _shard_files(checkpoint: Checkpoint, folder: str) -> list[str]:
+    base = PurePosixPath(folder)
+    single, index = str(base / "model.safetensors"), str(base / "model.safetensors.index.json")
+    if checkpoint.has(single):
+        return [single]
+    if not checkpoint.has(index):
+        raise CheckpointError(f"{checkpoint.name} has no {single}; only safetensors weights are read")
+    shards = checkpoint.json(index).get("weight_map")
+    if not isinstance(shards, dict):
+        raise CheckpointError(f"{index} of {checkpoint.name} has no weight_map")
+    for shard in shards.values():
+        if not isinstance(shard, str) or "/" in shard or "\\" in shard:
+            raise CheckpointError(f"{index} of {checkpoint.name} names a shard outside its folder: {shard!r}")
+    return [str(base / shard) for shard in sorted(set(shards.values()))]
+
+
+class RandomSource:
+    """Weights that depend on their names alone, at scales that keep activations finite."""
+
+    shapes: Mapping[str, tuple[int, ...]] | None = None
+
+    def read(self, name: str, shape: tuple[int, ...], dtype: torch.dtype, device: torch.device) -> Tensor:
+        make = RandomTensors(device, zlib.crc32(name.encode()))
+        if len(shape) > 1:
+            return make.normal(shape, dtype, std=0.6 * math.prod(shape[1:]) ** -0.5)
+        return make.normal(shape, dtype, std=0.05, mean=0 if name.endswith("bias") else 1)
+
+
+@dataclass(frozen=True)
+class Weights:
+    """The tensors under one name prefix. Layers take theirs as they are built."""
+
+    source: TensorSource
+    dtype: torch.dtype
+    device: torch.device
+    prefix: str = ""
+    taken: set[str] = field(default_factory=set)
+    unused: dict[str, str] = field(default_factory=dict)
+    """Why each tensor that the model leaves out is not needed."""
+
+    def __truediv__(self, part: str | int) -> "Weights":
+        return replace(self, prefix=f"{self.prefix}{part}.")
+
+    def take(self, name: str, *shape: int, dtype: torch.dtype | None = None) -> Tensor:
+        name, shapes = self.prefix + name, self.source.shapes
+        if shapes is not None and name not in shapes:
+            raise CheckpointError(f"the checkpoint lacks the tensor {name}")
+        if shapes is not None and shapes[name] != shape:
+            raise CheckpointError(f"the tensor {name} is {list(shapes[name])}; the config says {list(shape)}")
+        self.taken.add(name)
+        return self.source.read(name, shape, dtype or self.dtype, self.device)
+
+    def leave(self, name: str, reason: str) -> None:
+        """Accounts for a tensor, or all those under a name, that the model does not need."""
+        name = self.prefix + name
+        for stored in self.source.shapes or ():
+            if stored == name or stored.startswith(name + "."):
+                self.unused[stored] = reason
+
+    def check_all_accounted_for(self) -> None:
+        if extra := sorted(set(self.source.shapes or ()) - self.taken - set(self.unused)):
+            more = f" and {len(extra) - 3} more" if len(extra) > 3 else ""
+            raise CheckpointError(f"the checkpoint has unexpected tensors: {', '.join(extra[:3])}{more}")
+
+
+@dataclass(frozen=True)
+class WeightLoader:
+    checkpoint: Checkpoint
+    dtype: torch.dtype
+    device: torch.device
+    random: bool = False
+
+    @contextmanager
+    def open(self, folder: str = "") -> Iterator[Weights]:
+        """The weights in one folder of the checkpoint. Leaving fails if any is neither taken nor left."""
+        with ExitStack() as stack:
+            weights = Weights(self.source(folder, stack), self.dtype, self.device)
+            yield weights
+            weights.check_all_accounted_for()
+
+    def source(self, folder: str, stack: ExitStack) -> TensorSource:
+        return RandomSource() if self.random else SafetensorsSource(self.checkpoint, folder, stack)
