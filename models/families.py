@@ -1,0 +1,39 @@
+"""Picks a model's family from its config."""
+
+import os
+
+from omnihal.models import qwen3_tts, text
+from omnihal.models.config import Config
+from omnihal.runtime.checkpoint import Checkpoint
+
+FrontEnd = text.TextFrontEnd | qwen3_tts.SpeechFrontEnd
+
+_FRONT_ENDS: dict[str, type[FrontEnd]] = {
+    **dict.fromkeys(text.MODEL_TYPES, text.TextFrontEnd),
+    qwen3_tts.MODEL_TYPE: qwen3_tts.SpeechFrontEnd,
+}
+
+BUILT_IN_SIZES = {**text.SIZES, **qwen3_tts.SIZES}
+"""Configs by model name, so that random weights need no download."""
+
+
+def built_in_size(model: str | os.PathLike[str]) -> str | None:
+    """The built-in name that `model` means: in any case, with or without its owner. A folder comes first."""
+    if not isinstance(model, str) or os.path.isdir(model):
+        return None
+    return next((n for n in BUILT_IN_SIZES if model.lower() in (n.lower(), n.lower().split("/")[-1])), None)
+
+
+def find_checkpoint(model: str | os.PathLike[str], random_weights: bool) -> Checkpoint:
+    if random_weights and (name := built_in_size(model)):
+        return Checkpoint(name, built_in=BUILT_IN_SIZES[name])
+    return Checkpoint.find(model, with_weights=not random_weights)
+
+
+def open_front_end(checkpoint: Checkpoint, random_weights: bool) -> FrontEnd:
+    """Reads and checks everything but the weights."""
+    config = Config.read(checkpoint, "config.json")
+    kind = config.string("model_type")
+    if kind not in _FRONT_ENDS:
+        config.refuse("model_type", f"and omnihal runs: {', '.join(_FRONT_ENDS)}")
+    return _FRONT_ENDS[kind](checkpoint, random_weights)

@@ -1,0 +1,111 @@
+"""The talker: reads text and the frames so far, and chooses each frame's first code."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from omnihal.models.config import Config
+from omnihal.models.qwen3_tts.predictor import CodePredictor
+from omnihal.models.transformer import Transformer, TransformerConfig
+from omnihal.platforms.ops.paged_batch import KVCache, PagedBatch
+from omnihal.platforms.ops.table import OpTable
+from omnihal.runtime.linear import ColumnLinear, RowLinear
+from omnihal.runtime.pipeline import StepShape
+from omnihal.runtime.sampler import Sampler
+from omnihal.runtime.weights import Weights
+
+
+@dataclass(frozen=True)
+class TalkerConfig:
+    stack: TransformerConfig
+    predictor: TransformerConfig
+    codebooks: int
+    codebook_size: int
+    vocabulary: int
+    """The first codebook, followed by ids for tags, languages, voices and the stop."""
+    stop_id: int
+    text_vocabulary: int
+    text_width: int
+
+    @staticmethod
+    def read(config: Config) -> "TalkerConfig":
+        predictor = config.section("code_predictor_config")
+        vocabulary = config.integer("vocab_size")
+        return TalkerConfig(
+            replace(TransformerConfig.read(config), head_norms=True),
+            replace(TransformerConfig.read(predictor, head_dim=128), head_norms=True),
+            config.integer("num_code_groups", low=2),
+            predictor.integer("vocab_size", below=vocabulary),
+            vocabulary,
+            config.integer("codec_eos_token_id", below=vocabulary),
+            config.integer("text_vocab_size"),
+            config.integer("text_hidden_size"),
+        )
+
+    @property
+    def weights_per_frame(self) -> int:
+        width, narrow = self.stack.width, self.predictor.width
+        each_pass = self.predictor.weight_count + narrow * (self.codebook_size + (width != narrow) * width)
+        return self.stack.weight_count + width * self.vocabulary + (self.codebooks - 1) * each_pass
+
+
+class Talker:
+    """An input row is a text id and then a frame's codes, whose embeddings add up. A code of -1 is absent."""
+
+    def __init__(self, config: TalkerConfig, weights: Weights, ops: OpTable, max_batch: int) -> None:
+        width, text_width = config.stack.width, config.text_width
+        self._ops = ops
+        self.text_table = weights.take("model.text_embedding.weight", config.text_vocabulary, text_width)[
+            None
+        ]
+        projection = weights / "text_projection"
+        self.text_in = ColumnLinear(projection, ops, text_width, {"linear_fc1": text_width}, bias=True)
+        self.text_out = RowLinear(projection / "linear_fc2", ops, text_width, width, bias=True)
+        self.code_tables = _code_tables(config, weights)
+        self.stack = Transformer(config.stack, weights / "model", ops)
+        self.head = ColumnLinear(weights, ops, width, {"codec_head": config.vocabulary})
+        self.predictor = CodePredictor(
+            config.predictor,
+            weights / "code_predictor",
+            ops,
+            self.code_tables,
+            config.codebook_size,
+            max_batch,
+        )
+        allowed = (torch.arange(config.vocabulary, device="cpu") < config.codebook_size).repeat(2, 1)
+        allowed[1, config.stop_id] = True
+        self._allowed = allowed.to(weights.device)  # Without the stop, and with it.
+        self.attention = self.stack.attention
+        self.shape = StepShape(width, config.vocabulary, config.codebooks, cue_width=1, samplers=2)
+
+    def embed(self, rows: Tensor) -> Tensor:
+        text = F.silu(self.text_in(self._ops.embed(self.text_table, rows[:, :1])))
+        return self.text_out(text, residual=self._ops.embed(self.code_tables, rows[:, 1:]))
+
+    def forward(
+        self, inputs: Tensor, positions: Tensor, caches: Sequence[KVCache], batch: PagedBatch
+    ) -> Tensor:
+        rope = self.stack.rotary(positions)
+        return self.stack(self.embed(inputs), rope, caches, batch)
+
+    def choose(self, hidden: Tensor, sampler: Sampler) -> Tensor:
+        allowed = self._allowed.index_select(0, sampler.may_stop)
+        hidden = self._ops.rms_norm(hidden, self.stack.norm)
+        return self.predictor(hidden, sampler.draw(self.head(hidden), allowed=allowed), sampler)
+
+
+def _code_tables(config: TalkerConfig, weights: Weights) -> Tensor:
+    """Every codebook's embeddings, padded to the first one's length so that one op sums a frame."""
+    width, size = config.stack.width, config.codebook_size
+    tables = torch.zeros(
+        config.codebooks, config.vocabulary, width, dtype=weights.dtype, device=weights.device
+    )
+    tables[0].copy_(weights.take("model.codec_embedding.weight", config.vocabulary, width))
+    for index in range(config.codebooks - 1):
+        tables[index + 1, :size].copy_(
+            weights.take(f"code_predictor.model.codec_embedding.{index}.weight", size, width)
+        )
+    return tables

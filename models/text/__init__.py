@@ -1,0 +1,7 @@
+"""Text decoders: Llama, Qwen2 and Qwen3."""
+
+from omnihal.models.text.decoder import MODEL_TYPES
+from omnihal.models.text.front_end import Prompt, TextFrontEnd, TextOptions
+from omnihal.models.text.sizes import SIZES
+
+__all__ = ["MODEL_TYPES", "SIZES", "Prompt", "TextFrontEnd", "TextOptions"]

@@ -1,0 +1,68 @@
+"""A text decoder's configuration, weights and arithmetic."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+
+from torch import Tensor
+
+from omnihal.models.config import Config
+from omnihal.models.transformer import Transformer, TransformerConfig
+from omnihal.platforms.ops.paged_batch import KVCache, PagedBatch
+from omnihal.platforms.ops.table import OpTable
+from omnihal.runtime.pipeline import Pipeline, StepShape
+from omnihal.runtime.sampler import Sampler
+from omnihal.runtime.weights import WeightLoader, Weights
+
+MODEL_TYPES = ("llama", "qwen2", "qwen3")
+
+
+@dataclass(frozen=True)
+class TextBlueprint:
+    stack: TransformerConfig
+    vocabulary: int
+    tied: bool
+    max_context: int
+
+    @staticmethod
+    def read(config: Config) -> "TextBlueprint":
+        kind = config.string("model_type")
+        config.only("architectures", [f"{kind.capitalize()}ForCausalLM"])
+        config.only("dual_chunk_attention_config")
+        if kind == "llama":
+            stack = replace(TransformerConfig.read(config), mlp_bias=config.flag("mlp_bias"))
+        elif kind == "qwen2":
+            stack = replace(TransformerConfig.read(config), qkv_bias=True, out_bias=False)
+        else:
+            stack = replace(TransformerConfig.read(config, head_dim=128), head_norms=True)
+        context = config.integer("max_position_embeddings", 2048 if kind == "llama" else 32_768, low=2)
+        return TextBlueprint(stack, config.integer("vocab_size"), config.flag("tie_word_embeddings"), context)
+
+    @property
+    def weights_per_step(self) -> int:
+        return self.stack.weight_count + self.vocabulary * self.stack.width
+
+    def build(self, loader: WeightLoader, ops: OpTable, max_batch: int) -> Pipeline:
+        with loader.open() as weights:
+            return Pipeline(TextDecoder(self, weights, ops))
+
+
+class TextDecoder:
+    def __init__(self, config: TextBlueprint, weights: Weights, ops: OpTable) -> None:
+        size = (config.vocabulary, config.stack.width)
+        self._ops = ops
+        self.embedding = weights.take("model.embed_tokens.weight", *size)[None]
+        self.stack = Transformer(config.stack, weights / "model", ops)
+        if config.tied:
+            weights.leave("lm_head.weight", "the head is tied to the embedding")
+        self.head = self.embedding[0] if config.tied else weights.take("lm_head.weight", *size)
+        self.attention = self.stack.attention
+        self.shape = StepShape(config.stack.width, config.vocabulary)
+
+    def forward(
+        self, inputs: Tensor, positions: Tensor, caches: Sequence[KVCache], batch: PagedBatch
+    ) -> Tensor:
+        rope = self.stack.rotary(positions)
+        return self.stack(self._ops.embed(self.embedding, inputs), rope, caches, batch)
+
+    def choose(self, hidden: Tensor, sampler: Sampler) -> Tensor:
+        return sampler.draw(self._ops.project(hidden, self.head, norm=self.stack.norm))[:, None]

@@ -1,0 +1,88 @@
+"""Checks a text request and builds its prompt. No device work."""
+
+from collections.abc import Mapping, Sequence
+
+import numpy as np
+
+from omnihal.models.config import Config
+from omnihal.models.context import check_characters, check_tokens
+from omnihal.models.sampling import SamplingDefaults, SamplingOptions, ignores_eos, read_sampler
+from omnihal.models.text.chat_template import ChatTemplate
+from omnihal.models.text.decoder import TextBlueprint
+from omnihal.models.text.detokenizer import Detokenizer
+from omnihal.models.tokenizer import load_tokenizer
+from omnihal.runtime import checks
+from omnihal.runtime.checkpoint import Checkpoint
+from omnihal.runtime.errors import InvalidRequest
+from omnihal.runtime.messages import Request, Sampling
+from omnihal.runtime.rows import Rows
+
+Prompt = str | Sequence[Mapping[str, str]] | Sequence[int]
+
+
+class TextOptions(SamplingOptions, total=False):
+    max_tokens: int | None
+
+
+class TextFrontEnd:
+    def __init__(self, checkpoint: Checkpoint, random_weights: bool) -> None:
+        config = Config.read(checkpoint, "config.json")
+        generation = Config.read(checkpoint, "generation_config.json", optional=True)
+        self.blueprint = TextBlueprint.read(config)
+        self._tokenizer = load_tokenizer(checkpoint, random_weights)
+        self._template = ChatTemplate.load(checkpoint, self._tokenizer) if self._tokenizer else None
+        self._defaults = SamplingDefaults(
+            (read_sampler(generation, "do_sample", "", Sampling()),),
+            generation.number("repetition_penalty", 1.0),
+        )
+        self._stop_ids = frozenset(generation.integers("eos_token_id", config.integers("eos_token_id", ())))
+        self._max_tokens = generation.integer("max_new_tokens", 2**31 - 1)
+
+    def detokenizer(self) -> Detokenizer:
+        return Detokenizer(self._tokenizer)
+
+    def request(self, prompt: Prompt, options: TextOptions, max_context: int, streamed: bool) -> Request:
+        checks.known_options(options, TextOptions)
+        max_tokens = options.get("max_tokens")
+        ids = self._token_ids(prompt, max_context)
+        check_tokens("the prompt", len(ids), max_context)
+        tokens = np.array(
+            [checks.integer("a token id", id, 0, self.blueprint.vocabulary - 1) for id in ids], np.int64
+        )
+        request = Request(
+            Rows.causal(tokens[:, None]),
+            self._max_tokens if max_tokens is None else checks.integer("max_tokens", max_tokens, 1),
+            penalised=tokens,
+            stop_ids=frozenset() if ignores_eos(options) else self._stop_ids,
+            streamed=streamed,
+        )
+        return self._defaults.apply(request, options)
+
+    def _token_ids(self, prompt: object, max_context: int) -> Sequence[object]:
+        if isinstance(prompt, np.ndarray) and prompt.ndim == 1:
+            prompt = prompt.tolist()
+        if not isinstance(prompt, str | list | tuple):
+            raise InvalidRequest(
+                f"the prompt must be a string, or a list of messages or ids, not {type(prompt).__name__}"
+            )
+        if not (prompt.strip() if isinstance(prompt, str) else prompt):
+            raise InvalidRequest("the prompt is empty")
+        if not isinstance(prompt, str) and not isinstance(prompt[0], Mapping):
+            return prompt
+        if self._tokenizer is None:
+            raise InvalidRequest("this checkpoint has no tokenizer.json; give the prompt as token ids")
+        turns = [{"role": "user", "content": prompt}] if isinstance(prompt, str) else prompt
+        check_tokens("the prompt", len(turns), max_context)
+        messages = [_message(turn) for turn in turns]
+        check_characters("the prompt", sum(len(text) for m in messages for text in m.values()), max_context)
+        if self._template:
+            return self._template.encode(messages)
+        if not isinstance(prompt, str):
+            raise InvalidRequest("this checkpoint has no chat template; give a string or token ids")
+        return self._tokenizer.encode(prompt, whole_prompt=True)
+
+
+def _message(turn: object) -> dict[str, str]:
+    if not isinstance(turn, Mapping) or set(turn) != {"role", "content"}:
+        raise InvalidRequest("each chat message must be a dict with just 'role' and 'content'")
+    return {key: checks.text(f"a message's {key}", value) for key, value in turn.items()}

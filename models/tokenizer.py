@@ -1,0 +1,119 @@
+"""Text to token ids and back. Special tokens that a user types stay text."""
+
+import re
+from collections.abc import Sequence
+from typing import Protocol
+
+import tokenizers
+from tokenizers import AddedToken, Regex, decoders, normalizers, pre_tokenizers
+
+from omnihal.models.config import Config
+from omnihal.platforms.errors import describe
+from omnihal.runtime.checkpoint import Checkpoint
+from omnihal.runtime.errors import CheckpointError
+
+# Qwen2's rule for splitting text into words. Checkpoints that have no tokenizer.json do not state it.
+_QWEN2_WORDS = "|".join(
+    [
+        r"(?i:'s|'t|'re|'ve|'m|'ll|'d)",
+        r"[^\r\n\p{L}\p{N}]?\p{L}+",
+        r"\p{N}",
+        r" ?[^\s\p{L}\p{N}]+[\r\n]*",
+        r"\s*[\r\n]+",
+        r"\s+(?!\S)",
+        r"\s+",
+    ]
+)
+
+
+class Tokenizer(Protocol):
+    special: re.Pattern[str]
+    """Matches, as its one group, the text of any special token."""
+
+    def encode(self, text: str, whole_prompt: bool = False) -> list[int]:
+        """Plain text. A whole prompt gets what the checkpoint puts around one, such as a start token."""
+
+    def encode_markup(self, text: str) -> list[int]:
+        """Text of ours or the checkpoint's, whose special tokens count."""
+
+    def decode(self, ids: Sequence[int]) -> str:
+        """Leaves special tokens out."""
+
+
+class FileTokenizer:
+    def __init__(self, definition: tokenizers.Tokenizer) -> None:
+        definition.no_truncation()
+        definition.no_padding()
+        self._markup = definition
+        self._plain = tokenizers.Tokenizer.from_str(definition.to_str())
+        self._plain.encode_special_tokens = True
+        names = [token.content for token in definition.get_added_tokens_decoder().values() if token.special]
+        self.special = re.compile(
+            f"({'|'.join(map(re.escape, sorted(names, key=len, reverse=True))) or '(?!)'})"
+        )
+
+    def encode(self, text: str, whole_prompt: bool = False) -> list[int]:
+        return list(self._plain.encode(text, add_special_tokens=whole_prompt).ids)
+
+    def encode_markup(self, text: str) -> list[int]:
+        return list(self._markup.encode(text, add_special_tokens=False).ids)
+
+    def decode(self, ids: Sequence[int]) -> str:
+        return str(self._markup.decode(list(ids)))
+
+
+class ByteTokenizer:
+    """For random weights with no vocabulary: each byte is a token."""
+
+    special = re.compile("((?!))")
+
+    def encode(self, text: str, whole_prompt: bool = False) -> list[int]:
+        return list(text.encode())
+
+    def encode_markup(self, text: str) -> list[int]:
+        return self.encode(text)
+
+    def decode(self, ids: Sequence[int]) -> str:
+        return "".join(chr(32 + id % 95) for id in ids)
+
+
+def load_tokenizer(checkpoint: Checkpoint, random_weights: bool) -> Tokenizer | None:
+    """None for a checkpoint that has no tokenizer's files."""
+    try:
+        if checkpoint.has("tokenizer.json"):
+            return FileTokenizer(tokenizers.Tokenizer.from_str(checkpoint.text("tokenizer.json")))
+        if checkpoint.has("vocab.json"):
+            return FileTokenizer(_qwen2_tokenizer(checkpoint))
+    except CheckpointError:
+        raise
+    except Exception as error:  # The library raises plain Exceptions.
+        raise CheckpointError(f"the tokenizer of {checkpoint.name} is damaged: {describe(error)}") from error
+    return ByteTokenizer() if random_weights else None
+
+
+def _qwen2_tokenizer(checkpoint: Checkpoint) -> tokenizers.Tokenizer:
+    config = Config.read(checkpoint, "tokenizer_config.json")
+    if not config.string("tokenizer_class", "Qwen2").startswith("Qwen2"):
+        config.refuse("tokenizer_class", "which needs a tokenizer.json")
+    added = {int(id): entry for id, entry in config.section("added_tokens_decoder", True).values.items()}
+    vocabulary = {**checkpoint.json("vocab.json"), **{entry["content"]: id for id, entry in added.items()}}
+    lines = [
+        line for line in checkpoint.text("merges.txt").split("\n") if line and not line.startswith("#version")
+    ]
+    merges = [(left, right) for left, right in (line.split(" ") for line in lines)]
+    tokenizer = tokenizers.Tokenizer(tokenizers.models.BPE(vocabulary, merges))
+    tokenizer.normalizer = normalizers.NFC()
+    tokenizer.pre_tokenizer = pre_tokenizers.Sequence(
+        [
+            pre_tokenizers.Split(Regex(_QWEN2_WORDS), "isolated"),
+            pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=False),
+        ]
+    )
+    tokenizer.decoder = decoders.ByteLevel()
+    tokenizer.add_tokens(
+        [
+            AddedToken(entry["content"], special=entry.get("special", False), normalized=False)
+            for entry in added.values()
+        ]
+    )
+    return tokenizer

@@ -1,0 +1,111 @@
+"""The decoder stack that Llama, Qwen2, Qwen3 and the speech models share."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from omnihal.models.config import Config
+from omnihal.models.rotary import Rotary, RotaryConfig
+from omnihal.platforms.ops.paged_batch import HeadNorms, KVCache, PagedBatch, Rope
+from omnihal.platforms.ops.projection import Norm
+from omnihal.platforms.ops.table import OpTable
+from omnihal.runtime.linear import ColumnLinear, RowLinear
+from omnihal.runtime.pipeline import AttentionShape
+from omnihal.runtime.weights import Weights
+
+
+@dataclass(frozen=True)
+class TransformerConfig:
+    layers: int
+    width: int
+    mlp_width: int
+    heads: int
+    kv_heads: int
+    head_dim: int
+    eps: float
+    rotary: RotaryConfig
+    qkv_bias: bool = False
+    out_bias: bool = False
+    mlp_bias: bool = False
+    head_norms: bool = False
+    layer_scales: bool = False
+    window: int | None = None
+
+    @staticmethod
+    def read(config: Config, head_dim: int | None = None) -> "TransformerConfig":
+        """`head_dim` is the family's default, if that is not the width over the heads."""
+        config.only("hidden_act", "silu", "swish")
+        config.only("quantization_config")
+        config.only("use_sliding_window", False)
+        layers, width = config.integer("num_hidden_layers"), config.integer("hidden_size")
+        config.only("layer_types", ["full_attention"] * layers)
+        heads = config.integer("num_attention_heads")
+        kv_heads = config.integer("num_key_value_heads", heads)
+        if heads % kv_heads:
+            config.refuse("num_key_value_heads", f"which does not divide the {heads} heads")
+        head_dim = config.integer("head_dim", head_dim or width // heads)
+        if head_dim % 2:
+            config.refuse("head_dim", "and RoPE needs heads of an even size")
+        sizes = (layers, width, config.integer("intermediate_size"), heads, kv_heads, head_dim)
+        bias = config.flag("attention_bias")
+        return TransformerConfig(
+            *sizes, config.number("rms_norm_eps", 1e-6), RotaryConfig.read(config), bias, bias
+        )
+
+    @property
+    def weight_count(self) -> int:
+        attention = 2 * (self.heads + self.kv_heads) * self.head_dim
+        return self.layers * self.width * (attention + 3 * self.mlp_width)
+
+
+class Layer:
+    def __init__(self, config: TransformerConfig, weights: Weights, ops: OpTable) -> None:
+        def norm(name: str) -> Norm:
+            return Norm((weights / name).take("weight", width), config.eps)
+
+        def scale(name: str) -> Tensor | None:
+            return (weights / name).take("scale", width, dtype=torch.float32) if config.layer_scales else None
+
+        width, inner, dim = config.width, config.mlp_width, config.head_dim
+        q, kv = config.heads * dim, config.kv_heads * dim
+        attention, mlp = weights / "self_attn", weights / "mlp"
+        self._ops = ops
+        self.attention_norm, self.mlp_norm = norm("input_layernorm"), norm("post_attention_layernorm")
+        self.qkv = ColumnLinear(
+            attention, ops, width, {"q_proj": q, "k_proj": kv, "v_proj": kv}, config.qkv_bias
+        )
+        self.head_norms = None
+        if config.head_norms:
+            query, key = attention.take("q_norm.weight", dim), attention.take("k_norm.weight", dim)
+            self.head_norms = HeadNorms(query, key, config.eps)
+        self.out = RowLinear(
+            attention / "o_proj", ops, q, width, config.out_bias, scale("self_attn_layer_scale")
+        )
+        parts = {"gate_proj": inner, "up_proj": inner}
+        self.gate_up = ColumnLinear(mlp, ops, width, parts, config.mlp_bias, gated=True)
+        self.down = RowLinear(mlp / "down_proj", ops, inner, width, config.mlp_bias, scale("mlp_layer_scale"))
+        attention.leave("rotary_emb.inv_freq", "it follows from the config")
+
+    def __call__(self, x: Tensor, rope: Rope, cache: KVCache, batch: PagedBatch) -> Tensor:
+        qkv = self.qkv(x, self.attention_norm)
+        x = self.out(self._ops.self_attention(qkv, self.head_norms, rope, cache, batch), residual=x)
+        return self.down(self.gate_up(x, self.mlp_norm), residual=x)
+
+
+class Transformer:
+    def __init__(self, config: TransformerConfig, weights: Weights, ops: OpTable) -> None:
+        self.layers = [Layer(config, weights / "layers" / index, ops) for index in range(config.layers)]
+        self.norm = Norm(weights.take("norm.weight", config.width), config.eps)
+        self.rotary = Rotary(config.rotary, config.head_dim, weights.device)
+        sizes = (config.layers, config.heads, config.kv_heads, config.head_dim)
+        self.attention = AttentionShape(
+            *sizes, weights.dtype, weights.device, config.head_norms, config.window
+        )
+
+    def __call__(self, x: Tensor, rope: Rope, caches: Sequence[KVCache], batch: PagedBatch) -> Tensor:
+        """Stops short of `norm`, which the caller fuses into its head, for just the rows that it needs."""
+        for layer, cache in zip(self.layers, caches, strict=True):
+            x = layer(x, rope, cache, batch)
+        return x
