@@ -1,1 +1,47 @@
-"""Speech and text inference on any accelerator."""
+"""Speech and text inference on any accelerator. Start with `omnihal.load`."""
+
+import importlib
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from omnihal.model import Model, load
+    from omnihal.platforms.errors import DeviceUnavailable, Error
+    from omnihal.results import Speech, SpeechChunk, Text, TextChunk
+    from omnihal.runtime.errors import CheckpointError, InvalidRequest
+    from omnihal.runtime.messages import Stats
+
+__version__ = "0.1.0"
+
+__all__ = [
+    "CheckpointError",
+    "DeviceUnavailable",
+    "Error",
+    "InvalidRequest",
+    "Model",
+    "Speech",
+    "SpeechChunk",
+    "Stats",
+    "Text",
+    "TextChunk",
+    "load",
+]
+
+# Each name is imported when it is first used, so that the command line starts without torch.
+_HOMES = {
+    "omnihal.model": ("Model", "load"),
+    "omnihal.platforms.errors": ("DeviceUnavailable", "Error"),
+    "omnihal.results": ("Speech", "SpeechChunk", "Text", "TextChunk"),
+    "omnihal.runtime.errors": ("CheckpointError", "InvalidRequest"),
+    "omnihal.runtime.messages": ("Stats",),
+}
+
+
+def __getattr__(name: str) -> Any:
+    for module, names in _HOMES.items():
+        if name in names:
+            return getattr(importlib.import_module(module), name)
+    raise AttributeError(f"module 'omnihal' has no attribute {name!r}")
+
+
+def __dir__() -> list[str]:
+    return [*__all__, "__version__"]

@@ -1,0 +1,34 @@
+"""Requests of a fixed length with random prompts, so that no two share a prefix by chance."""
+
+import random
+import string
+
+from omnihal.models.families import FrontEnd
+from omnihal.models.text import TextFrontEnd
+from omnihal.runtime.errors import InvalidRequest
+from omnihal.runtime.messages import Request
+
+
+class RequestMaker:
+    def __init__(self, front_end: FrontEnd, prompt_tokens: int | None, max_context: int) -> None:
+        self._front_end, self._prompt_tokens, self._max_context = front_end, prompt_tokens, max_context
+        self._random = random.Random(0)
+
+    def __call__(self, outputs: int, streamed: bool = False) -> Request:
+        """Text is greedy; speech has the checkpoint's default sampling."""
+        front_end, context = self._front_end, self._max_context
+        if isinstance(front_end, TextFrontEnd):
+            ids = self._random.choices(range(front_end.blueprint.vocabulary), k=self._prompt_tokens or 128)
+            request = front_end.request(
+                ids, {"max_tokens": outputs, "ignore_eos": True, "temperature": 0}, context, streamed
+            )
+        else:
+            digits = "".join(
+                self._random.choices(string.digits, k=self._prompt_tokens or 30)
+            )  # A token each.
+            request = front_end.request(
+                digits, {"max_frames": outputs, "ignore_eos": True}, context, streamed
+            )
+        if len(request.prompt) + outputs > context:
+            raise InvalidRequest(f"the prompt and the steps together pass the context of {context} tokens")
+        return request

@@ -1,0 +1,61 @@
+"""The command line. Commands import the rest of omnihal when they run, so that `--help` needs no torch."""
+
+import logging
+import os
+import sys
+from typing import Annotated
+
+import typer
+
+import omnihal
+from omnihal.cli.bench import bench
+from omnihal.cli.flags import expand_groups
+from omnihal.cli.generate import generate
+from omnihal.cli.platforms import platforms
+from omnihal.cli.speak import speak
+
+MISTAKE, FAILURE, INTERRUPTED = 2, 1, 130
+
+app = typer.Typer(add_completion=False, pretty_exceptions_enable=False, rich_markup_mode=None)
+for command in (generate, speak, platforms, bench):
+    app.command()(expand_groups(command))
+
+
+@app.callback(invoke_without_command=True)
+def _program(
+    context: typer.Context,
+    version: Annotated[bool, typer.Option("--version", help="Print the version.")] = False,
+) -> None:
+    """Speech and text inference on any accelerator."""
+    if version:
+        print(f"omnihal {omnihal.__version__}")
+        raise typer.Exit
+    if context.invoked_subcommand is None:
+        print(context.get_help())
+
+
+def run(arguments: list[str] | None = None) -> int:
+    """Returns the exit status. A mistake or a known failure prints one line, with no traceback."""
+    try:
+        return int(app(arguments, prog_name="omnihal", standalone_mode=False) or 0)
+    except (KeyboardInterrupt, typer.Abort):
+        return INTERRUPTED
+    except Exception as error:
+        if hasattr(error, "format_message"):  # A usage error. Its class moves between versions of typer.
+            message, status = f"{error.format_message().rstrip('.')} (see --help)", MISTAKE
+        elif isinstance(error, omnihal.Error):
+            mistake = isinstance(error, omnihal.InvalidRequest | omnihal.DeviceUnavailable)
+            message, status = str(error), MISTAKE if mistake else FAILURE
+        else:
+            raise
+        print(f"omnihal: {message}", file=sys.stderr)
+        return status
+
+
+def main() -> None:
+    handler = logging.StreamHandler()
+    handler.setFormatter(logging.Formatter("omnihal: %(message)s"))
+    logging.getLogger("omnihal").addHandler(handler)
+    if not sys.stderr.isatty():
+        os.environ.setdefault("HF_HUB_DISABLE_PROGRESS_BARS", "1")
+    sys.exit(run())

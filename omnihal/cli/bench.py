@@ -1,0 +1,57 @@
+"""`omnihal bench`."""
+
+import json
+from dataclasses import asdict
+from typing import TYPE_CHECKING, Annotated
+
+import typer
+
+from omnihal.cli.flags import JsonFlag, LoadFlags
+from omnihal.cli.progress import progress
+
+if TYPE_CHECKING:
+    from omnihal.bench.benchmark import Result
+
+_MODEL_HELP = (
+    "A folder or a Hugging Face id. These have their sizes built in, and get random weights unless you "
+    "pass --no-random-weights: Qwen3-TTS-12Hz-1.7B-CustomVoice, Qwen3-TTS-12Hz-0.6B-CustomVoice, "
+    "Qwen3-0.6B, Qwen3-8B, tiny-speech, tiny-text."
+)
+
+
+def bench(
+    model: Annotated[str, typer.Argument(help=_MODEL_HELP)],
+    load: LoadFlags,
+    batch: Annotated[list[int] | None, typer.Option(min=1, help="Requests at once. Repeatable.")] = None,
+    steps: Annotated[int, typer.Option(min=1, help="Tokens or frames to time in each request.")] = 60,
+    prompt_tokens: Annotated[int | None, typer.Option(min=1, help="128 for text, 30 for speech.")] = None,
+    repeats: Annotated[int, typer.Option(min=1, help="Runs that each median is taken from.")] = 3,
+    as_json: JsonFlag = False,
+) -> None:
+    """Measure latency and throughput, with the share of the hardware's floor."""
+    from omnihal.bench import Workload, run_benchmark
+
+    with progress(f"Loading {model}") as show:
+        workload = Workload(tuple(batch or [1]), steps, prompt_tokens, repeats)
+        result = run_benchmark(model, load.settings(), workload, show)
+    if as_json:
+        print(json.dumps(asdict(result), indent=2))
+    else:
+        _print(result)
+
+
+def _print(result: "Result") -> None:
+    where = result.hardware + ", simulated: these times say nothing about the hardware" * result.simulated
+    print(f"{result.model}, {result.weights} {result.dtype} weights, on {result.device} ({where})")
+    print(f"floor: {result.floor_ms:.2f} ms a step, reading the weights at {result.bandwidth_gb_s:.0f} GB/s")
+    print(f"first {'audio' if result.unit == 'frame' else 'token'}: {result.first_output_ms:.1f} ms")
+    for row in result.batches:
+        line = (
+            f"batch {row.batch}: {row.step_ms:.2f} ms a step ({row.share_of_floor:.0%} of the floor), "
+            f"{row.per_second:.0f} {result.unit}s/s"
+        )
+        if row.times_real_time:
+            line += f" without the codec; {row.times_real_time:.1f} times real time with it"
+        print(line)
+    stats = result.stats
+    print(f"graph replays: {stats.graph_replays}; eager decode steps: {stats.eager_decode_steps}")

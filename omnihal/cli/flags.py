@@ -1,0 +1,80 @@
+"""Groups of flags that several commands share. A flag that is left out takes the library's default."""
+
+import dataclasses
+import functools
+import inspect
+from collections.abc import Callable
+from dataclasses import asdict, dataclass
+from typing import Annotated, Any
+
+from typer import Argument, Option
+
+ModelArgument = Annotated[str, Argument(help="A checkpoint's folder, or a Hugging Face id.")]
+JsonFlag = Annotated[bool, Option("--json", help="Print JSON.")]
+
+
+@dataclass(frozen=True)
+class DeviceFlags:
+    device: Annotated[str, Option(help="cpu, cuda, cuda:1, musa, sim, or a plugin's name.")] = "auto"
+    simulate: Annotated[bool, Option("--simulate", help="Run that platform over the simulator.")] = False
+    simulate_options: Annotated[str, Option(help="The simulator's switches, such as arch=2.1.")] = ""
+
+    def settings(self) -> dict[str, Any]:
+        return {"device": self.device, "simulate": self.simulate_options or self.simulate}
+
+
+@dataclass(frozen=True)
+class LoadFlags(DeviceFlags):
+    dtype: Annotated[str, Option(help="float32, bfloat16 or float16.")] = "auto"
+    kernels: Annotated[str, Option(help="'reference' uses plain PyTorch only.")] = "auto"
+    strict: Annotated[bool, Option("--strict", help="A failed kernel or capture is an error.")] = False
+    compile: Annotated[bool, Option("--compile", help="Use torch.compile, in a worker process.")] = False
+    threads: Annotated[int | None, Option(help="CPU threads, in a worker process.")] = None
+    graphs: Annotated[bool, Option(help="Capture and replay graphs.")] = True
+    overlap: Annotated[bool, Option(help="Launch a step before the last is read.")] = True
+    prefix_cache: Annotated[bool, Option(help="Reuse the pages of equal prefixes.")] = True
+    worker: Annotated[str, Option(help="Where the engine runs: thread or process.")] = "auto"
+    max_batch: Annotated[int | None, Option(help="Requests that run at once.")] = None
+    max_context: Annotated[int | None, Option(help="Tokens of one request.")] = None
+    kv_tokens: Annotated[int | None, Option(help="The size of the KV pool.")] = None
+    prefill_chunk: Annotated[int | None, Option(help="Prompt tokens in one step.")] = None
+    random_weights: Annotated[bool | None, Option(help="Build from the configs alone.")] = None
+
+    def settings(self) -> dict[str, Any]:
+        own = {name: value for name, value in asdict(self).items() if name != "simulate_options"}
+        return own | super().settings()
+
+
+@dataclass(frozen=True)
+class SamplingFlags:
+    temperature: Annotated[float | None, Option(help="0 is greedy.")] = None
+    top_k: Annotated[int | None, Option(help="0 keeps every token.")] = None
+    top_p: Annotated[float | None, Option(help="1 keeps every token.")] = None
+    repetition_penalty: Annotated[float | None, Option(help="1 is none.")] = None
+    seed: Annotated[int | None, Option(help="Makes a sampled result repeatable.")] = None
+    ignore_eos: Annotated[bool, Option("--ignore-eos", help="Go on to the length limit.")] = False
+
+
+def expand_groups(command: Callable[..., None]) -> Callable[..., None]:
+    """Shows typer each field of a command's dataclass parameters as a flag."""
+    declared = inspect.signature(command).parameters.values()
+    groups = {p.name: p.annotation for p in declared if dataclasses.is_dataclass(p.annotation)}
+    keyword = inspect.Parameter.KEYWORD_ONLY
+    parameters = [p.replace(kind=keyword) for p in declared if p.name not in groups]
+    for group in groups.values():
+        parameters += [
+            inspect.Parameter(field.name, keyword, default=field.default, annotation=field.type)
+            for field in dataclasses.fields(group)
+        ]
+
+    @functools.wraps(command)
+    def expanded(**values: Any) -> None:
+        built = {
+            name: group(**{field.name: values.pop(field.name) for field in dataclasses.fields(group)})  # type: ignore[operator]
+            for name, group in groups.items()
+        }
+        command(**values, **built)
+
+    expanded.__signature__ = inspect.Signature(parameters)  # type: ignore[attr-defined]
+    expanded.__annotations__ = {p.name: p.annotation for p in parameters}
+    return expanded

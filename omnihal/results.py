@@ -1,0 +1,51 @@
+"""What a model's calls return."""
+
+import os
+from dataclasses import dataclass
+
+import numpy as np
+from numpy.typing import NDArray
+
+from omnihal.audio_file import audio_writer
+from omnihal.runtime.messages import FinishReason
+
+
+@dataclass(frozen=True)
+class Text:
+    text: str
+    token_ids: list[int]
+    """With the stop token, which `text` leaves out."""
+    finish_reason: FinishReason
+
+
+@dataclass(frozen=True)
+class TextChunk:
+    text: str
+    """May be empty while a character is incomplete."""
+    token_ids: list[int]
+    finish_reason: FinishReason | None
+    """Set on the last chunk."""
+
+
+@dataclass(frozen=True, eq=False)
+class Speech:
+    audio: NDArray[np.float32]
+    """Mono samples from -1 to 1."""
+    sample_rate: int
+    codes: NDArray[np.int64]
+    """[frames, 16]"""
+    finish_reason: FinishReason
+
+    def save(self, path: str | os.PathLike[str]) -> None:
+        """The suffix picks the format."""
+        with audio_writer(path, self.sample_rate) as write:
+            write(self.audio)
+
+
+@dataclass(frozen=True, eq=False)
+class SpeechChunk:
+    audio: NDArray[np.float32]
+    sample_rate: int
+    codes: NDArray[np.int64]
+    finish_reason: FinishReason | None
+    """Set on the last chunk, which may hold no audio."""
