@@ -72,6 +72,7 @@ class Simulation:
 
 _lock = threading.RLock()
 _running: Simulation | None = None
+_complete = False
 
 
 def simulated_device() -> str | None:
@@ -108,6 +109,8 @@ def conflict(wanted: Simulation) -> str | None:
         if _running is None:
             holder = _slot_holder()
             return holder and f"this process has loaded the real {holder} backend"
+        if not _complete:
+            return f"the stand-in for {_running.device_type} failed halfway in this process"
         if _running.device_type != wanted.device_type:
             return f"this process already simulates {_running.device_type}"
         if not _running.options.agree_with(wanted.options):
@@ -117,6 +120,7 @@ def conflict(wanted: Simulation) -> str | None:
 
 def start(wanted: Simulation, stand_in: str | None) -> None:
     """Installs the stand-in for the life of the process, unless it is there already."""
+    global _complete
     name = wanted.device_type
     with _lock:
         if reason := conflict(wanted):
@@ -134,3 +138,4 @@ def start(wanted: Simulation, stand_in: str | None) -> None:
             raise DeviceUnavailable(f"the stand-in for {name} does not install: {describe(error)}") from error
         if simulated_device() != name:
             raise DeviceUnavailable(f"the stand-in {stand_in} must call omnihal.platforms.sim.install")
+        _complete = True

@@ -1,5 +1,6 @@
 """Moore Threads GPUs, through torch_musa. Written from its source; it has run only in simulation."""
 
+import sys
 from collections.abc import Iterator, Sequence
 from contextlib import AbstractContextManager, ExitStack, contextmanager
 from dataclasses import replace
@@ -36,7 +37,7 @@ class MusaPlatform(Accelerator):
 
     @classmethod
     def probe(cls) -> Probe:
-        if find_spec("torch_musa") is None:
+        if "torch_musa" not in sys.modules and find_spec("torch_musa") is None:
             return Probe(
                 False,
                 "torch_musa is not installed; install it with the patched torch that it is built for "
@@ -74,7 +75,7 @@ class MusaPlatform(Accelerator):
                 stack.enter_context(hold_flag(torch.backends.mudnn, "allow_tf32", False))  # type: ignore[attr-defined]
             yield
 
-    def capture(self) -> AbstractContextManager[Graph]:
+    def capture(self) -> AbstractContextManager[Graph]:  # type: ignore[override]
         # torch_musa never gives a pool's memory back, and a new pool starts whenever no graph is left, as
         # after each trial of a kernel. One small graph that stays makes all captures share one pool.
         if not self._pool_graphs:

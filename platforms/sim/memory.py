@@ -96,7 +96,7 @@ def adopt(host: Tensor, owner: Timeline) -> tuple[Tensor, Allocation]:
 def span(tensor: Tensor, writes: bool) -> Access:
     """The bounding box of a tensor's bytes in its storage."""
     size = tensor.itemsize
-    start = tensor.storage_offset() * size
+    start = int(tensor.storage_offset()) * size
     if tensor.is_contiguous():
         return start, start + tensor.nbytes, writes
     last = 0

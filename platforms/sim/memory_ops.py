@@ -50,7 +50,7 @@ def empty_strided(
 
 def resize(tensor: Tensor, size: Sequence[int], *, memory_format: Any = None) -> Tensor:
     with state.lock, private.below_autograd():
-        offset, held = tensor.storage_offset(), allocation_of(tensor).nbytes // tensor.itemsize
+        offset, held = int(tensor.storage_offset()), allocation_of(tensor).nbytes // tensor.itemsize
         if math.prod(size) and offset + math.prod(size) > held:
             grown = empty([offset + math.prod(size)], dtype=tensor.dtype)
             if held:

@@ -37,7 +37,7 @@ def device_tensor(host: Tensor, device: torch.device) -> tuple[Tensor, UntypedSt
     memory = host.untyped_storage()
     storage = _C._construct_storage_from_data_pointer(memory.data_ptr(), device, memory.nbytes())
     tensor = _C._acc.create_empty_tensor((0,), host.dtype)
-    _set_storage(_CPU_KEYS, tensor, storage, host.storage_offset(), host.shape, host.stride())
+    _set_storage(_CPU_KEYS, tensor, storage, host.storage_offset(), [*host.shape], host.stride())
     return tensor, storage
 
 

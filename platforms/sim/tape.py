@@ -4,9 +4,28 @@ import functools
 from collections.abc import Callable, Sequence
 from typing import Any
 
+import torch
 from torch import Tensor
 
 from omnihal.platforms.sim import private
+from omnihal.platforms.sim.state import HOST
+
+# The commonest ops. torch's own functions for them parse arguments faster than the overloads do.
+_BINARY = {
+    "add",
+    "sub",
+    "mul",
+    "bitwise_and",
+    "bitwise_or",
+    "bitwise_xor",
+    "eq",
+    "lt",
+    "le",
+    "gt",
+    "ge",
+    "mm",
+}
+_NUMBER_DTYPES = {(torch.int64, int), (torch.float32, float)}
 
 
 @functools.cache
@@ -37,8 +56,17 @@ def replay_call(
     run = private.entry_point(op)
     if all(output is None for output in outputs):
         return functools.partial(run, *args, **kwargs)
-    if outputs[0] is not None and private.base_name(op) in ("_to_copy", "clone"):
-        return functools.partial(outputs[0].copy_, args[0])
+    if outputs[0] is not None:
+        name = private.base_name(op)
+        if name in ("_to_copy", "clone"):
+            return functools.partial(outputs[0].copy_, args[0])
+        if name in ("arange", "scalar_tensor"):
+            return functools.partial(outputs[0].copy_, outputs[0].clone())
+        if name in _BINARY and len(args) == 2 and isinstance(args[0], Tensor) and not kwargs:
+            left, right = args
+            if (left.dtype, type(right)) in _NUMBER_DTYPES:  # Otherwise torch wraps it at each call.
+                right = torch.scalar_tensor(right, dtype=left.dtype, device=HOST)
+            return functools.partial(private.binding(name), left, right, out=outputs[0])
     variant = _out_variant(op)
     if variant and len(variant[1]) == len(outputs):
         return functools.partial(variant[0], *args, **kwargs, **dict(zip(variant[1], outputs, strict=True)))
