@@ -39,6 +39,7 @@ _BUILT_IN = {
     "sim": "omnihal.platforms.sim_platform",
     "interpreter": "omnihal.platforms.interpreter",
 }
+BUILT_IN_NAMES = tuple(_BUILT_IN)
 
 
 def _built_in(module: str) -> Callable[[], object]:
@@ -132,10 +133,17 @@ def _wanted_simulation(name: str, simulate: bool | str) -> simulation.Simulation
 def needs_own_process(device: str, simulate: bool | str) -> bool:
     """Whether the request needs the simulator, and something else holds this process's slot for it.
 
-    Start that process with `TORCH_DEVICE_BACKEND_AUTOLOAD=0`.
+    Start that process with `child_environment`.
     """
     wanted = _wanted_simulation(parse_device(device)[0], simulate)
     return wanted is not None and simulation.conflict(wanted) is not None
+
+
+def child_environment(device: str, simulate: bool | str) -> dict[str, str]:
+    """The variables to add for a new process that will open this device."""
+    if simulate or parse_device(device)[0] == _ALWAYS_SIMULATED:
+        return {"TORCH_DEVICE_BACKEND_AUTOLOAD": "0"}  # A vendor's backend would take the one slot.
+    return {}
 
 
 def open_platform(device: str = "auto", simulate: bool | str = False) -> Platform:

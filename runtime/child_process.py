@@ -14,6 +14,7 @@ from contextlib import suppress
 from multiprocessing.connection import Connection
 from queue import SimpleQueue
 
+from omnihal.platforms.registry import child_environment
 from omnihal.runtime.engine import Job
 from omnihal.runtime.errors import EngineError
 from omnihal.runtime.messages import Close, Command, Stopped
@@ -56,8 +57,7 @@ def work_in_child(job: Job, inbox: SimpleQueue[Command], send: Send) -> None:
 
 def _start(job: Job) -> tuple[subprocess.Popen[bytes], Connection]:
     environment = {**os.environ, "PYTHONPATH": os.pathsep.join(sys.path), "PYTHONSAFEPATH": "1"}
-    if job.settings.simulate or job.settings.device.lower().split(":")[0] == "sim":
-        environment["TORCH_DEVICE_BACKEND_AUTOLOAD"] = "0"  # A vendor's backend would take the one slot.
+    environment |= child_environment(job.settings.device, job.settings.simulate)
     ours, theirs = socket.socketpair()
     with ours, theirs:
         child = subprocess.Popen(

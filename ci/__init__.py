@@ -1,0 +1,5 @@
+"""Set-up and checks for a checkout. This runs before any install, so it needs only the standard library."""
+
+from pathlib import Path
+
+ROOT = Path(__file__).resolve().parent.parent
