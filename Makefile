@@ -1,0 +1,22 @@
+# The environment borrows this interpreter's torch, if it has one.
+PYTHON ?= python3
+# Rows of the matrix and flags of its runner, as in: make test ROWS="lint sim"
+ROWS ?=
+
+MODEL ?= HuggingFaceTB/SmolLM2-135M-Instruct
+PROMPT ?= What is the capital of France?
+
+SETUP := pyproject.toml ci/environment.py ci/conda_forge.py
+
+.PHONY: demo test
+.NOTPARALLEL:
+
+demo: .venv/ready-to-run
+	.venv/bin/python -m omnihal generate "$(MODEL)" "$(PROMPT)" --temperature 0 --max-tokens 64
+
+test: .venv/ready-to-test
+	.venv/bin/python -m ci $(ROWS)
+
+.venv/ready-to-%: $(SETUP)
+	$(PYTHON) -m ci.environment $*
+	touch $@

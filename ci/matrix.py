@@ -1,0 +1,53 @@
+"""The rows of CI. The local runner and the GitHub workflow both read them from here."""
+
+from dataclasses import dataclass
+
+
+@dataclass(frozen=True)
+class Row:
+    name: str
+    commands: tuple[str, ...]
+    """Run from the root, with no shell. `python` is the runner's interpreter."""
+    needs: str | None = None
+    """A command that fails where the row cannot run, and whose last line says why."""
+    simulated: bool = False
+    hardware: bool = False
+    """On GitHub, the row needs a self-hosted runner that has its name as a label."""
+    opt_in: bool = False
+
+
+def _pytest(flags: str) -> str:
+    # Rows run side by side, and would overwrite each other's cache.
+    return f"python -m pytest -q -p no:cacheprovider {flags}"
+
+
+def _on_device(flags: str) -> tuple[str, ...]:
+    return (_pytest(f"-m device --device {flags}"),)
+
+
+def _usable(platform: str) -> str:
+    return f"python -m ci.needs platform {platform}"
+
+
+# The longest come first, so that the last to finish is a short one.
+ROWS = (
+    Row("cpu", (_pytest("--device cpu"),)),
+    Row("sim", _on_device("sim"), _usable("sim"), simulated=True),
+    Row("musa-simulated", _on_device("musa --simulate"), _usable("musa --simulate"), simulated=True),
+    Row(
+        "musa-simulated-2.1",
+        _on_device("musa --simulate --simulate-options arch=2.1"),
+        _usable("musa --simulate"),
+        simulated=True,
+    ),
+    Row("interpreter", (_pytest("-m device --device interpreter"),), _usable("interpreter")),
+    Row("cuda", _on_device("cuda"), _usable("cuda"), hardware=True),
+    Row("musa", _on_device("musa"), _usable("musa"), hardware=True),
+    Row(
+        "lint",
+        ("ruff check", "ruff format --check", "mypy", "lint-imports --no-cache", "python -m ci.boundary"),
+    ),
+    Row("workflow", ("actionlint",), "python -m ci.needs program actionlint"),
+    Row("oldest", ("python -m ci.oldest",), opt_in=True),
+    Row("mojo", ("bash examples/mojo/run.sh",), opt_in=True),
+)
