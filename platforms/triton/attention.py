@@ -1,4 +1,4 @@
-"""The `paged_attention` and `self_attention` ops: which kernel serves a batch, on what grid."""
+"""The `paged_attention` and `self_attention` ops: their tiles and grids."""
 
 import functools
 import math
@@ -10,8 +10,7 @@ from omnihal.platforms.ops.attention import PagedSpec
 from omnihal.platforms.ops.op import bucket
 from omnihal.platforms.ops.paged_batch import HeadNorms, KVCache, PagedBatch, Rope
 from omnihal.platforms.triton.attention_splits import MOST_SPLITS, empty_partials, merge
-from omnihal.platforms.triton.attention_tiled import attend_tiled
-from omnihal.platforms.triton.attention_vector import attend_vector
+from omnihal.platforms.triton.attention_tiles import attend
 from omnihal.platforms.triton.launch import blocks, clamp, launch_options, power_of_two
 from omnihal.platforms.triton.rope import (
     empty_queries,
@@ -27,7 +26,7 @@ _MOST_NEW_HEADS = 32
 
 class Plan(NamedTuple):
     queries: int
-    """Query heads in a program, over all its rows. 1 is the vector kernel."""
+    """Query heads in a program, over all its rows."""
     keys: int
     warps: int
     stages: int
@@ -41,14 +40,12 @@ class Plan(NamedTuple):
 def _plan(sequences: int, rows: int, heads: int, group: int, dim: int, itemsize: int) -> Plan:
     head_bytes = max(power_of_two(dim), 16) * itemsize
     keys = clamp(16384 // head_bytes, 16, 64)
-    if rows <= 2 and sequences * rows * heads <= 64:
-        return Plan(1, keys, 4, 1, 256, 128)
     if itemsize == 4:  # Without matrix units a large tile spills, and takes long to compile.
         return Plan(clamp(power_of_two(rows * group), 16, 32), min(keys, 32), 4, 2, 256, 256)
-    if rows * group <= 16:
-        return Plan(16, keys, 4, 3, 256, 256)
-    queries = 16 if sequences * rows * heads <= 2048 else 64
-    return Plan(queries, keys, 4, 3, 256, 2048)
+    if rows * group > 16:
+        return Plan(64, keys, 4, 3, 256, 2048)
+    # A small batch waits on latency, and a small program leaves room for the next kernels' weights.
+    return Plan(16, min(keys, 32) if sequences <= 2 else keys, 4, 2, 256, 128)
 
 
 def _plan_for(q: Tensor, cache: KVCache, batch: PagedBatch) -> Plan:
@@ -71,10 +68,7 @@ def _attend(
     (tokens, heads, dim), (sequences, width) = q.shape, batch.table.shape
     page_size, kv_heads = cache.keys.shape[1:3]
     rows = tokens // sequences
-    if plan.queries == 1:
-        kernel, grid = attend_vector, (tokens, heads)
-    else:
-        kernel, grid = attend_tiled, (sequences * blocks(rows * heads // kv_heads, plan.queries), kv_heads)
+    grid = (sequences * blocks(rows * heads // kv_heads, plan.queries), kv_heads)
     reach = width * page_size if cache.window is None else min(width * page_size, cache.window + rows - 1)
     splits = 1
     if reach > plan.shortest_split:
@@ -82,9 +76,9 @@ def _attend(
     out, partials = q.new_empty(tokens, heads * dim), empty_partials(q, splits)
     table = batch.table if batch.table.stride(1) == 1 else batch.table.contiguous()
     visible = None if batch.visible is None else batch.visible.contiguous()
-    kernel[(*grid, splits)](
+    attend[(*grid, splits)](
         *rotation, q, cache.keys, cache.values, table, batch.lengths.contiguous(), visible, out, *partials,
-        rows, width, table.stride(0),
+        rows, table.stride(0),
         heads, kv_heads, dim, max(power_of_two(dim), 16), slices, page_size, cache.window,
         dim**-0.5 * math.log2(math.e), new_heads, plan.queries, plan.keys,
         num_warps=plan.warps, num_stages=plan.stages, **launch_options(dependent),
@@ -105,8 +99,8 @@ def self_attention(
     q = empty_queries(qkv, cache)
     plan = _plan_for(q, cache, batch)
     rows, group = bucket(q.shape[0] // batch.table.shape[0]), q.shape[1] // cache.keys.shape[2]
-    new_heads = power_of_two(1 + 2 * rows if plan.queries == 1 else rows * (group + 2))
-    if plan.queries > 1 and (rows * group > plan.queries or new_heads > _MOST_NEW_HEADS):
+    new_heads = power_of_two(rows * (group + 2))
+    if rows * group > plan.queries or new_heads > _MOST_NEW_HEADS:
         return _attend(
             rope_store(qkv, norms, rope, cache, batch, dependent=dependent), cache, batch, dependent
         )

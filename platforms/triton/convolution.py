@@ -3,6 +3,10 @@
 A product that did both would repeat the sine for every tap and every block of outputs.
 """
 
+import math
+
+import torch
+import torch.nn.functional as F
 import triton
 import triton.language as tl
 from torch import Tensor
@@ -27,6 +31,7 @@ def _join(
     after_stride: tl.tensor,
     PAST: tl.constexpr,
     CHANNELS: tl.constexpr,
+    RUN: tl.constexpr,
     BLOCK: tl.constexpr,
     DEPENDENT: tl.constexpr,
 ) -> None:
@@ -35,6 +40,7 @@ def _join(
     at = start + tl.arange(0, BLOCK)
     if frequency is not None:
         channels = ((start % CHANNELS).to(tl.int32) + tl.arange(0, BLOCK)) % CHANNELS
+        channels = tl.max_contiguous(tl.multiple_of(channels, RUN), RUN)
         rate, height = tl.load(frequency + channels), tl.load(scale + channels)
     old, new = PAST * CHANNELS, time.to(tl.int64) * CHANNELS
     inside = at < old + new
@@ -70,9 +76,13 @@ def causal_conv(
         strides = (0, 0) if history is None else (history.before.stride(0), history.after.stride(0))
         _join[blocks((past + time) * channels, _BLOCK), batch](
             x, *(history or (None, None)), *(snake or (None, None)), joined, time, *strides,
-            past, channels, _BLOCK, **launch_options(dependent),
+            past, channels, math.gcd(channels, 8), _BLOCK, **launch_options(dependent),
         )  # fmt: skip
         x = joined
+    if x.dtype == torch.float32:  # Without matrix units, the vendor's product is several times faster.
+        windows = x.unfold(1, x.shape[1] - time + 1, 1)[..., ::dilation].transpose(2, 3).flatten(2)
+        y = F.linear(windows.contiguous(), weight.flatten(1), bias)
+        return y if residual is None else y.add_(residual)
     skip = None if residual is None else residual.contiguous().view(batch * time, -1)
     y = matmul(x, weight.contiguous(), bias.contiguous(), skip, dependent, dilation=dilation)
     return y.view(batch, time, -1)

@@ -47,6 +47,9 @@ def await_previous(DEPENDENT: tl.constexpr) -> None:
 
 
 @triton.jit
-def prefetch(addresses: tl.tensor) -> None:
-    """Asks for each address's line in the L2 cache. NVIDIA only, so call it only under `DEPENDENT`."""
-    tl.inline_asm_elementwise("prefetch.global.L2 [$1]; // $0", "=r,l", [addresses], tl.int32, False, 1)
+def prefetch(addresses: tl.tensor, BYTES: tl.constexpr) -> None:
+    """Asks for `BYTES` at each address in the L2 cache; both are multiples of 16. Only under `DEPENDENT`."""
+    size = tl.full(addresses.shape, BYTES, tl.int32)
+    tl.inline_asm_elementwise(
+        "cp.async.bulk.prefetch.L2.global [$1], $2; // $0", "=r,l,r", [addresses, size], tl.int32, False, 1
+    )

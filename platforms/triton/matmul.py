@@ -1,8 +1,9 @@
-"""A tiled matrix product with bias, gating and residual, whose rows may be a convolution's windows."""
+"""A tiled 16-bit matrix product with bias, gating and residual, whose rows may be a convolution's windows."""
 
 import functools
 from typing import NamedTuple
 
+import torch
 import triton
 import triton.language as tl
 from torch import Tensor
@@ -19,19 +20,27 @@ from omnihal.platforms.triton.launch import (
 )
 from omnihal.platforms.triton.rowwise import gate_values
 
+_PROGRAMS = 132
+"""An H100's multiprocessors."""
+_PREFETCH_BYTES = 8 << 20
+"""How much of the weight to ask for while earlier kernels run. More slows those kernels down."""
+
 
 class Tile(NamedTuple):
     tokens: int
     rows: int
     """Rows of the weight: two for each output when gated."""
     depth: int
-    warps: int
     stages: int
-    lines: int = 0
-    """How many 128-byte lines of each weight row to fetch while earlier kernels run."""
 
 
-@triton.jit(do_not_specialize=["tokens", "time"])
+@triton.jit
+def _weight_row(first: tl.tensor, lane: tl.tensor, WIDTH: tl.constexpr, GATED: tl.constexpr) -> tl.tensor:
+    """When gated, each gate row lies beside its up row. Lanes past the end repeat the last output."""
+    return tl.minimum(first + lane // (1 + GATED), WIDTH - 1) + lane % (1 + GATED) * WIDTH
+
+
+@triton.jit(do_not_specialize=["tokens", "time", "steps"])
 def _matmul(
     x: tl.tensor,
     weight: tl.tensor,
@@ -40,6 +49,7 @@ def _matmul(
     out: tl.tensor,
     tokens: tl.tensor,
     time: tl.tensor,
+    steps: tl.tensor,
     x_stride: tl.tensor,
     residual_stride: tl.tensor,
     WIDTH: tl.constexpr,
@@ -50,25 +60,24 @@ def _matmul(
     BLOCK_TOKENS: tl.constexpr,
     BLOCK_ROWS: tl.constexpr,
     BLOCK_DEPTH: tl.constexpr,
-    LINES: tl.constexpr,
+    AHEAD: tl.constexpr,
     DEPENDENT: tl.constexpr,
 ) -> None:
+    """`AHEAD` is the bytes of each weight row to prefetch."""
     release_next(DEPENDENT)
     DEPTH: tl.constexpr = TAPS * INPUTS
     OUTPUTS: tl.constexpr = BLOCK_ROWS // (1 + GATED)
     ACROSS: tl.constexpr = (WIDTH + OUTPUTS - 1) // OUTPUTS
     first = tl.program_id(0) % ACROSS * OUTPUTS
     token = (tl.program_id(0) // ACROSS * BLOCK_TOKENS + tl.arange(0, BLOCK_TOKENS))[:, None]
-    lanes = tl.arange(0, BLOCK_ROWS)
-    if GATED:  # Each gate row lies beside its up row.
-        rows = tl.minimum(first + lanes // 2, WIDTH - 1) + lanes % 2 * WIDTH
-    else:
-        rows = tl.minimum(first + lanes, WIDTH - 1)
+    rows = _weight_row(first, tl.arange(0, BLOCK_ROWS), WIDTH, GATED)
     weight_rows = weight + rows.to(tl.int64)[None, :] * DEPTH
-    if DEPENDENT and LINES > 0:  # noqa: SIM102 (the outer test is settled at compile time)
+    if DEPENDENT and AHEAD > 0:  # noqa: SIM102 (the outer test is settled at compile time)
         if tl.program_id(0) < ACROSS:
-            LINE: tl.constexpr = 1024 // weight.dtype.element_ty.primitive_bitwidth
-            prefetch(weight_rows + tl.minimum(tl.arange(0, LINES) * LINE, DEPTH - 1)[:, None])
+            PIECES: tl.constexpr = 128 // BLOCK_ROWS  # One request from each thread.
+            piece = tl.arange(0, 128)
+            start = _weight_row(first, piece // PIECES, WIDTH, GATED).to(tl.int64) * DEPTH
+            prefetch(weight + start + piece % PIECES * (AHEAD // PIECES // 2), AHEAD // PIECES)
     if bias is not None:
         offset = tl.load(bias + rows)
     source = token
@@ -78,7 +87,7 @@ def _matmul(
     await_previous(DEPENDENT)
 
     y = tl.full((BLOCK_TOKENS, BLOCK_ROWS), 0, tl.float32)
-    for step in range((DEPTH + BLOCK_DEPTH - 1) // BLOCK_DEPTH):
+    for step in range(steps):  # A constant count would be unrolled, into code that is slow to fetch.
         depth = step * BLOCK_DEPTH + tl.arange(0, BLOCK_DEPTH)
         at = depth
         if DILATION > 1:
@@ -89,7 +98,7 @@ def _matmul(
         else:
             left = tl.load(x_rows + at[None, :], (token < tokens) & (depth < DEPTH)[None, :], 0.0)
             right = tl.load(weight_rows + depth[:, None], (depth < DEPTH)[:, None], 0.0)
-        y = tl.dot(left, right, y, input_precision="ieee")
+        y = tl.dot(left, right, y)
 
     if bias is not None:
         y += offset[None, :]
@@ -104,21 +113,31 @@ def _matmul(
 
 
 @functools.cache
-def _tile(tokens: int, outputs: int, depth: int, itemsize: int) -> Tile:
-    """The largest tile that still gives about every multiprocessor a program."""
-    sizes = ((128, 128), (128, 64), (64, 64), (64, 32), (32, 64), (32, 32), (16, 64), (16, 32), (16, 16))
-    for height, rows in sizes[2 if itemsize == 4 else 0 :]:
-        fits = height <= max(tokens, 16) and rows <= max(power_of_two(outputs), 16)
-        if fits and blocks(tokens, height) * blocks(outputs, rows) >= 96:
-            break
-    if itemsize == 4:
-        return Tile(height, rows, 32, 4, 3)
-    step = clamp(
-        power_of_two(depth) // 2, 16, 256 if height + rows <= 48 else 128 if height + rows <= 96 else 64
-    )
-    stages = 3 if height + rows > 192 else 4
-    lines = min(power_of_two(blocks(depth, 64)), 32) if tokens <= 256 else 0
-    return Tile(height, rows, step, 8 if height * rows > 8192 else 4, stages, lines)
+def _tile(tokens: int, outputs: int, depth: int, shared_bytes: int) -> Tile:
+    """Fitted to whole decode steps and codec chunks on an H100.
+
+    A tile is 64 tokens high even for fewer, because Hopper's faster matrix instructions need that many.
+    """
+    half_depth = max(power_of_two(depth) // 2, 32)
+    if tokens > 64 and blocks(tokens, 64) * blocks(outputs, 128) > _PROGRAMS:
+        rows = 128 if -outputs % 128 < 64 else clamp(power_of_two(outputs), 16, 64)
+        return Tile(128, rows, min(half_depth, 64), 3 if rows == 128 else 4)
+    # One program for each multiprocessor. Filling its shared memory keeps the most weights in flight, and
+    # keeps programs that start early from crowding onto the few multiprocessors that are free.
+    rows = 16
+    while rows < min(outputs, 128) and blocks(tokens, 64) * blocks(outputs, rows) > _PROGRAMS:
+        rows *= 2
+    room = shared_bytes // (2 * (64 + rows))
+    step = min(half_depth, next((size for size in (256, 128, 64) if 3 * size <= room), 32))
+    return Tile(64, rows, step, clamp(min(room // step, blocks(depth, step) + 1), 3, 6))
+
+
+@functools.cache
+def _shared_bytes(device: torch.device) -> int:
+    if device.index is None:  # The interpreter has no driver to ask.
+        return 96 << 10
+    most = triton.runtime.driver.active.utils.get_device_properties(device.index)["max_shared_mem"]
+    return min(most, 200 << 10)
 
 
 def matmul(
@@ -138,13 +157,16 @@ def matmul(
     outputs, taps, inputs = weight.shape
     time = x.shape[1] - (taps - 1) * dilation
     tokens, width = x.shape[0] * time, outputs // (1 + gated)
-    tile = _tile(bucket(tokens), outputs, taps * inputs, x.element_size())
+    tile = _tile(bucket(tokens), outputs, taps * inputs, _shared_bytes(x.device))
+    row_bytes = 2 * taps * inputs
+    aligned = row_bytes % 16 == 0 and weight.data_ptr() % 16 == 0
+    ahead = min(row_bytes, _PREFETCH_BYTES // outputs) // 128 * 128 if aligned else 0
     out = x.new_empty(tokens, width)
     _matmul[(blocks(tokens, tile.tokens) * blocks(outputs, tile.rows),)](
-        x, weight, bias, residual, out, tokens, time,
+        x, weight, bias, residual, out, tokens, time, blocks(taps * inputs, tile.depth),
         inputs if x.is_contiguous() else x.stride(1), 0 if residual is None else residual.stride(0),
         width, taps, inputs, dilation if taps > 1 else 1, int(gated),
-        tile.tokens, tile.rows, tile.depth, tile.lines,
-        num_warps=tile.warps, num_stages=tile.stages, **launch_options(dependent),
+        tile.tokens, tile.rows, tile.depth, ahead,
+        num_stages=tile.stages, **launch_options(dependent),
     )  # fmt: skip
     return out

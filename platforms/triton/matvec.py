@@ -100,11 +100,14 @@ def _matvec(
 
 
 @functools.cache
-def _tile(tokens: int, outputs: int, inputs: int, itemsize: int) -> tuple[int, int]:
-    """Weight rows and warps for a program."""
+def _tile(outputs: int, inputs: int, itemsize: int) -> tuple[int, int]:
+    """Weight rows and warps for a program, fitted to whole decode steps on an H100."""
     row_bytes = power_of_two(inputs) * itemsize
-    warps = clamp(row_bytes // 2048, 4, 16)
-    return clamp(16384 // row_bytes, 1, 16), warps
+    if row_bytes < 2048:
+        return 4, 1
+    if row_bytes <= 4096 and outputs <= 2048:  # A lone warp reduces without a barrier.
+        return (1 if outputs <= 1024 else 2), 1
+    return clamp(65536 // row_bytes, 1, 4), clamp(row_bytes // 2048, 2, 16)
 
 
 def matvec(
@@ -117,7 +120,7 @@ def matvec(
     dependent: bool,
 ) -> Tensor:
     tokens, (outputs, inputs) = x.shape[0], weight.shape
-    rows, warps = _tile(tokens, outputs, inputs, x.element_size())
+    rows, warps = _tile(outputs, inputs, x.element_size())
     width, each = (outputs // 2, max(rows // 2, 1)) if gated else (outputs, rows)
     out = x.new_empty(tokens, width)
     gain, eps = (None, 0.0) if norm is None else (norm.weight.contiguous(), float(norm.eps))

@@ -27,7 +27,6 @@ from omnihal.platforms.triton.sampling_wide import choose, survey
 _TILE = 4096
 """The most scores that a program holds."""
 _SURVEY_TILE = 2048
-_WARPS = 8
 
 
 @triton.jit(
@@ -102,7 +101,7 @@ def sample(
         block = power_of_two(vocabulary)
         _sample[(rows,)](
             *inputs, settings.top_k, settings.top_p, out, vocabulary, block,
-            num_warps=clamp(block // 256, 1, _WARPS), **options,
+            num_warps=clamp(block // 256, 1, 8), **options,
         )  # fmt: skip
         return out
 

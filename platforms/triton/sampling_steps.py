@@ -33,6 +33,18 @@ def gumbel_noise(seed: tl.tensor, step: tl.tensor, codebook: tl.tensor, ids: tl.
 
 
 @triton.jit
+def _divide(x: tl.tensor, by: tl.tensor) -> tl.tensor:
+    """`x / by`, rounded as the reference rounds it. Zero and -inf would take the division's slow path."""
+    ordinary = (x != 0) & (x > -INF)
+    return tl.where(ordinary, tl.div_rn(tl.where(ordinary, x, 1.0), by), x)
+
+
+@triton.jit
+def scale(scores: tl.tensor, top: tl.tensor, temperature: tl.tensor) -> tl.tensor:
+    return _divide(scores - tl.maximum(top, LOWEST), temperature)
+
+
+@triton.jit
 def adjusted_logits(
     logits: tl.tensor,
     allowed: tl.tensor,
@@ -57,7 +69,7 @@ def adjusted_logits(
     if seen is not None:
         factor = tl.load(factors + row)
         repeated = tl.load(seen + tl.load(slots + row) * VOCABULARY + ids, inside, 0) != 0
-        scores = tl.where(repeated, tl.where(scores > 0, tl.div_rn(scores, factor), scores * factor), scores)
+        scores = tl.where(repeated, tl.where(scores > 0, _divide(scores, factor), scores * factor), scores)
     broken = tl.sum(tl.where(finite, 0, 1))
     if broken > 0:
         tl.atomic_add(faults + row, broken.to(tl.int64))
@@ -116,7 +128,7 @@ def draw(
     top_p: tl.tensor,
 ) -> tl.tensor:
     """Draws from a tile that holds every token that top-k keeps. `top_k` is at least 1."""
-    scaled = tl.div_rn(scores - tl.maximum(tl.max(scores), LOWEST), temperature)
+    scaled = scale(scores, tl.max(scores), temperature)
     noisy, mass = scaled + noise, tl.exp(scaled)
     budget = tl.full((), INF, tl.float32)
     if top_p < 1:

@@ -18,6 +18,7 @@ from omnihal.platforms.triton.sampling_steps import (
     float_at,
     floor_of_best,
     gumbel_noise,
+    scale,
     store_token,
 )
 
@@ -62,7 +63,7 @@ def survey(
         noise = gumbel_noise(seed, step, codebook, ids)
         tl.store(all_scores + row * (GROUPS * GROUP) + ids, scores)
         tl.store(all_noise + row * (GROUPS * GROUP) + ids, noise)
-        noisy = tl.div_rn(scores - tl.maximum(peak, LOWEST)[:, None], temperature) + noise
+        noisy = scale(scores, peak[:, None], temperature) + noise
     tl.store(peaks + row * GROUPS + group, peak)
     tl.store(
         winners + row * GROUPS + group,
@@ -212,7 +213,7 @@ def choose(
             few, jitter = tl.load(scores + ids, entry < count, -INF), tl.load(noise + ids, entry < count, 0.0)
             token = draw(few, jitter, ids, temperature, top_k, top_p)
         else:
-            noisy = tl.div_rn(tl.load(scores + winner, group < GROUPS, -INF) - top, temperature)
+            noisy = scale(tl.load(scores + winner, group < GROUPS, -INF), top, temperature)
             noisy += tl.load(noise + winner)
             token = first_where(noisy == tl.max(noisy), winner)
             token = _truncate_by_scanning(

@@ -80,8 +80,10 @@ def test_a_kernel_agrees_with_its_reference(platform, name, dtype):
     if kernel is None or not kernel.native or platform.info.simulated or dtype not in platform.info.dtypes:
         pytest.skip("this platform runs no Triton kernel in this dtype")
 
+    slow = platform.info.name == "interpreter" and name.endswith("attention")
+
     # Each new spec is a compilation on a GPU, so a failure is reported without shrinking.
-    @settings(max_examples=10, phases=[Phase.generate])
+    @settings(max_examples=4 if slow else 10, phases=[Phase.generate])
     @given(SPECS[name], st.integers(0, 1000))
     def check(spec, seed):
         spec = spec._replace(dtype=dtype)

@@ -8,8 +8,8 @@ from omnihal.platforms.triton.launch import await_previous, release_next
 from omnihal.platforms.triton.rope import load_gains, rotate_and_store
 
 
-@triton.jit(do_not_specialize=["write_at", "table", "lengths", "visible", "rows", "width", "table_stride"])
-def attend_tiled(
+@triton.jit(do_not_specialize=["write_at", "table", "lengths", "visible", "rows", "table_stride"])
+def attend(
     qkv: tl.tensor,
     query_norm: tl.tensor,
     key_norm: tl.tensor,
@@ -27,7 +27,6 @@ def attend_tiled(
     partials: tl.tensor,
     log_masses: tl.tensor,
     rows: tl.tensor,
-    width: tl.tensor,
     table_stride: tl.tensor,
     HEADS: tl.constexpr,
     KV_HEADS: tl.constexpr,

@@ -1,0 +1,43 @@
+"""Triton is optional, and its interpreter is never left switched on."""
+
+import inspect
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+import torch
+
+from omnihal.platforms import open_platform
+from omnihal.platforms.ops.projection import RowSpec
+from omnihal.platforms.registry import probe
+from omnihal.platforms.triton import triton_kernels
+
+
+def test_importing_the_platforms_does_not_import_triton():
+    code = "import sys, omnihal.platforms.cuda, omnihal.platforms.interpreter; print('triton' in sys.modules)"
+    root = Path(__file__).parents[2]
+    assert subprocess.check_output([sys.executable, "-c", code], cwd=root, text=True).strip() == "False"
+
+
+def test_without_triton_its_kernels_are_absent_and_the_interpreter_says_what_to_install(monkeypatch):
+    monkeypatch.setitem(sys.modules, "triton", None)
+    (kernel,) = triton_kernels("rms_norm")
+    assert "triton does not import" in kernel.declines(RowSpec(torch.float32, 1, 8))
+    assert not probe("interpreter").usable
+    assert "pip install" in probe("interpreter").reason
+
+
+def test_an_interpreted_call_leaves_triton_as_it_was():
+    triton = pytest.importorskip("triton", minversion="3.6")
+
+    def state():
+        language = triton.language
+        owners = (triton.JITFunction, language, language.core, language.math, language.tensor, language.dtype)
+        return [{name: id(inspect.getattr_static(owner, name)) for name in dir(owner)} for owner in owners]
+
+    (kernel,) = open_platform("interpreter").kernels("rms_norm")
+    before = state()
+    result = kernel.run(torch.full((1, 8), 3.0), torch.ones(8), 0.0)
+    assert torch.allclose(result, torch.ones(1, 8))
+    assert state() == before
