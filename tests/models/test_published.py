@@ -1,0 +1,61 @@
+"""The released checkpoints' configs and tensor lists, where a copy of them lies beside the repository."""
+
+import csv
+from dataclasses import replace
+from pathlib import Path
+
+import pytest
+import torch
+
+from omnihal.models.families import find_checkpoint, open_front_end
+from omnihal.platforms import Platform
+from omnihal.platforms.fallbacks import Fallbacks
+from omnihal.platforms.ops.selection import Selector
+from omnihal.platforms.ops.table import OpTable
+from omnihal.runtime.checkpoint import Checkpoint
+from omnihal.runtime.weights import WeightLoader
+
+PUBLISHED = Path(__file__).parents[3] / "shared" / "reference" / "qwen3-tts" / "published"
+NAMES = ["Qwen3-TTS-12Hz-0.6B-CustomVoice", "Qwen3-TTS-12Hz-1.7B-CustomVoice"]
+
+pytestmark = pytest.mark.skipif(not PUBLISHED.is_dir(), reason="the published configs are absent")
+
+
+class Manifest:
+    def __init__(self, path):
+        with path.open() as file:
+            rows = list(csv.DictReader(file, delimiter="\t"))
+        self.shapes = {row["name"]: tuple(map(int, row["shape"].split(","))) for row in rows}
+        self.read_names = set()
+
+    def read(self, name, shape, dtype, device):
+        self.read_names.add(name)
+        return torch.empty(self.shapes[name], dtype=dtype, device=device)
+
+
+@pytest.mark.parametrize("name", NAMES)
+def test_every_published_tensor_is_taken_with_its_shape_or_left_with_a_reason(name, monkeypatch):
+    checkpoint = Checkpoint.find(PUBLISHED / name)
+    manifests = {f: Manifest(PUBLISHED / name / f / "model.tensors.tsv") for f in ("", "speech_tokenizer")}
+    monkeypatch.setattr(WeightLoader, "source", lambda self, folder, stack: manifests[folder])
+    loader = WeightLoader(checkpoint, torch.bfloat16, torch.device("meta"))
+    blueprint = open_front_end(checkpoint, random_weights=True).blueprint
+    pipeline = blueprint.build(loader, OpTable(Selector(Platform(), Fallbacks())), max_batch=2)
+    model, codec = manifests.values()
+    assert model.read_names == set(model.shapes)
+    left = {name for name in set(codec.shapes) - codec.read_names if not name.startswith("encoder.")}
+    assert left == {f"decoder.quantizer.{group}.input_proj.weight" for group in ("rvq_first", "rvq_rest")}
+    assert pipeline.decoder.shape.samples == 1920
+
+
+@pytest.mark.parametrize("name", NAMES)
+def test_the_built_in_sizes_are_the_published_ones(name):
+    ours = open_front_end(find_checkpoint(name, True), True)
+    theirs = open_front_end(Checkpoint.find(PUBLISHED / name), True)
+    talker = replace(ours.blueprint.talker, stop_id=theirs.blueprint.talker.stop_id)
+    assert replace(ours.blueprint, talker=talker) == theirs.blueprint
+    assert (list(ours.layout.voices), ours.layout.languages) == (
+        list(theirs.layout.voices),
+        theirs.layout.languages,
+    )
+    assert ours._defaults == theirs._defaults

@@ -1,0 +1,62 @@
+"""Chat templates, tokenizers and streamed text."""
+
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+from transformers import AutoTokenizer
+
+from omnihal import CheckpointError, InvalidRequest
+from omnihal.models.text.chat_template import ChatTemplate
+from omnihal.models.text.detokenizer import Detokenizer
+from omnihal.models.tokenizer import load_tokenizer
+from omnihal.runtime.checkpoint import Checkpoint
+from tests.speech_cases import CUSTOM_VOICE
+
+TOKENIZER = load_tokenizer(Checkpoint.find(CUSTOM_VOICE), random_weights=False)
+CHATML = "{% for m in messages %}<|im_start|>{{ m.role }}\n{{ m.content }}<|im_end|>{% endfor %}"
+START, END = TOKENIZER.encode_markup("<|im_start|><|im_end|>")
+
+
+@pytest.fixture(scope="module")
+def oracle():
+    return AutoTokenizer.from_pretrained(CUSTOM_VOICE)
+
+
+@given(text=st.text("The iPhone's I'LL 123\n\r\t.,!é你好🙂e\u0301"))
+def test_a_tokenizer_built_from_vocab_and_merges_equals_transformers(oracle, text):
+    assert TOKENIZER.encode(text) == oracle.encode(text, add_special_tokens=False)
+
+
+@given(
+    st.lists(st.sampled_from(["<|im_end|>", "<|im_start|>", "<|im_", "end|>", "{{ 7 }}", "a", "\n"])).map(
+        "".join
+    )
+)
+def test_a_users_text_stays_text_in_the_template(content):
+    ids = ChatTemplate(CHATML, {}, TOKENIZER).encode([{"role": "user", "content": content}])
+    assert ids == [START, *TOKENIZER.encode(f"user\n{content}"), END]
+
+
+def test_a_template_cannot_leave_its_sandbox():
+    template = ChatTemplate("{{ messages.__class__.__mro__[1].__subclasses__() }}", {}, TOKENIZER)
+    with pytest.raises(CheckpointError, match="unsafe"):
+        template.encode([{"role": "user", "content": "Hi"}])
+
+
+def test_a_templates_refusal_reaches_the_caller():
+    with pytest.raises(InvalidRequest, match="roles must alternate"):
+        ChatTemplate("{{ raise_exception('roles must alternate') }}", {}, TOKENIZER).encode([])
+
+
+@given(st.text("a é你🙂\n"))
+def test_streamed_text_never_splits_a_character(text):
+    ids, detokenizer = TOKENIZER.encode(text), Detokenizer(TOKENIZER)
+    pieces = [detokenizer.add([id], last=False) for id in ids]
+    assert "".join(pieces) == text
+
+
+@given(st.lists(st.integers(0, 500), min_size=1, max_size=20))
+def test_streamed_text_equals_the_whole_for_any_tokens(ids):
+    detokenizer = Detokenizer(TOKENIZER)
+    pieces = [detokenizer.add([id], last=index == len(ids) - 1) for index, id in enumerate(ids)]
+    assert "".join(pieces) == TOKENIZER.decode(ids)

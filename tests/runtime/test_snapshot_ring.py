@@ -1,0 +1,31 @@
+import numpy as np
+import torch
+
+from omnihal.runtime.snapshot_ring import SnapshotRing, StepOutput
+
+
+def test_outputs_survive_the_next_step_and_lose_their_padding(platform):
+    ring, buffer = SnapshotRing(platform, 2), torch.zeros(8, dtype=torch.int64, device=platform.device)
+    leases = []
+    for base in (0, 100):
+        leases.append(ring.next())
+        leases[-1].upload(buffer, np.arange(8) + base)
+        # Equal shapes, so only the declared axis can tell the two outputs apart.
+        leases[-1].seal([StepOutput(buffer, "request"), StepOutput(buffer, "token")], [range(3), range(4, 6)])
+    results = [[[part.tolist() for part in request] for request in lease.collect()] for lease in leases]
+    assert results == [[[0, [0, 1, 2]], [1, [4, 5]]], [[100, [100, 101, 102]], [101, [104, 105]]]]
+
+
+def test_staging_memory_grows_under_copies_in_flight_and_results_outlive_it(platform):
+    ring, kept = SnapshotRing(platform, 1), []
+    buffers = [torch.zeros(size, device=platform.device) for size in (10, 50_000, 200_000)]
+    for value in (1, 2):
+        lease = ring.next()
+        for buffer in buffers:
+            lease.upload(buffer, np.full(len(buffer), value, np.float32))
+        lease.seal([StepOutput(buffer, "token") for buffer in buffers], [range(200_000)])
+        kept += lease.collect()
+    assert [[part.sum() for part in parts] for parts in kept] == [
+        [10, 50_000, 200_000],
+        [20, 100_000, 400_000],
+    ]
