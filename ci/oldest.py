@@ -49,7 +49,7 @@ def main() -> None:
     if not before["python"].startswith(f"{PYTHON}."):
         sys.exit(f"{FOLDER} has Python {before['python']}; delete it and try again")
     with TemporaryDirectory() as folder:
-        subprocess.run([sys.executable, "-m", "build", "--outdir", folder, ROOT], check=True)
+        subprocess.run([sys.executable, "-m", "build", "--quiet", "--outdir", folder, ROOT], check=True)
         (wheel,) = Path(folder).glob("*.whl")
         # pip would keep an earlier run's copy, which has the same version.
         subprocess.run(
