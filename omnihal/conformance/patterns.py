@@ -1,0 +1,47 @@
+"""Picks rows by name: those that `--only` selects, and those that are expected to fail."""
+
+import codecs
+from collections.abc import Sequence
+from dataclasses import replace
+from fnmatch import fnmatchcase
+from pathlib import Path
+
+import omnihal
+from omnihal.conformance.results import Entry, Result, Status
+
+
+def select(entries: Sequence[Entry], only: Sequence[str]) -> list[Entry]:
+    """A pattern is a glob, and need match only the start of a name."""
+    for pattern in only:
+        if not (pattern and any(fnmatchcase(entry.name, f"{pattern}*") for entry in entries)):
+            groups = ", ".join(dict.fromkeys(entry.name.split("/")[0] + "/" for entry in entries))
+            raise omnihal.InvalidRequest(f"--only {pattern!r} matches no row; here they start with: {groups}")
+    return [e for e in entries if not only or any(fnmatchcase(e.name, f"{pattern}*") for pattern in only)]
+
+
+def read_expectations(path: Path) -> list[str]:
+    """One whole name or glob on a line. `#` starts a comment."""
+    try:
+        data = path.read_bytes()
+    except OSError as error:
+        raise omnihal.InvalidRequest(f"cannot read {path}: {error.strerror}") from None
+    wide = data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
+    text = data.decode("utf-16" if wide else "utf-8-sig", errors="replace")  # Only comments go beyond ASCII.
+    return [pattern for line in text.splitlines() if (pattern := line.partition("#")[0].strip())]
+
+
+def apply_expectations(results: Sequence[Result], patterns: Sequence[str]) -> tuple[Result, ...]:
+    def judged(result: Result) -> Result:
+        pattern = next((pattern for pattern in patterns if fnmatchcase(result.name, pattern)), None)
+        if pattern and result.status is Status.FAILED:
+            return replace(result, status=Status.EXPECTED_FAILURE)
+        if pattern and result.status is Status.PASSED:
+            remedy = f"Remove or narrow {pattern} in the expected-failures file."
+            return replace(result, status=Status.UNEXPECTED_PASS, remedy=remedy)
+        return result
+
+    return tuple(map(judged, results))
+
+
+def unknown_expectations(entries: Sequence[Entry], patterns: Sequence[str]) -> tuple[str, ...]:
+    return tuple(p for p in patterns if not any(fnmatchcase(entry.name, p) for entry in entries))

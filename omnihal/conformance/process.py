@@ -1,0 +1,93 @@
+"""The parent's handle on one child. Whatever becomes of the child, a question gets an answer."""
+
+import os
+import re
+import signal
+import socket
+import subprocess
+import sys
+import tempfile
+import time
+from contextlib import suppress
+from multiprocessing.connection import Connection
+
+from omnihal.conformance.results import Entry, Opened, Outcome, Refused, Status, Target
+
+_EXIT_SECONDS = 10
+_TAIL_BYTES = 16_384
+
+
+class ChildProcess:
+    def __init__(self, target: Target, threads: int, timeout: float) -> None:
+        """Asks the child to open the platform. It ends with the calling thread, if not before."""
+        environment = {"OMP_NUM_THREADS": str(threads), **os.environ}
+        environment |= {"PYTHONPATH": os.pathsep.join(sys.path), "PYTHONSAFEPATH": "1"}
+        if target.simulated:
+            environment["TORCH_DEVICE_BACKEND_AUTOLOAD"] = "0"  # A vendor's backend would take the one slot.
+        self._output = tempfile.TemporaryFile()  # noqa: SIM115 (`stop` closes it)
+        ours, theirs = socket.socketpair()
+        with ours, theirs:
+            self._process = subprocess.Popen(
+                [sys.executable, "-u", "-m", "omnihal.conformance.child", str(theirs.fileno())],
+                stdin=subprocess.DEVNULL,
+                stdout=self._output,
+                stderr=subprocess.STDOUT,
+                env=environment,
+                pass_fds=[theirs.fileno()],
+                start_new_session=True,  # One signal then reaches the compilers that it starts.
+            )
+            ours.setblocking(True)
+            self.connection = Connection(ours.detach())
+        self.entry: Entry | None = None
+        """The row that it runs. None while it opens the platform."""
+        self._ask(target, timeout)
+
+    def run(self, entry: Entry, timeout: float) -> None:
+        self.entry = entry
+        self._ask(entry.name, timeout)
+
+    def _ask(self, message: Target | str, timeout: float) -> None:
+        self.started, self._timeout = time.monotonic(), timeout
+        self._output_start = os.fstat(self._output.fileno()).st_size
+        with suppress(OSError):  # `answer` finds that the child has gone.
+            self.connection.send(message)
+
+    def answer(self) -> Opened | Refused | Outcome | None:
+        """None while the child is at work. Does not wait."""
+        ended = self._process.poll() is not None  # A process that it forked may keep the socket open.
+        if self.connection.poll():
+            with suppress(EOFError, OSError):
+                message: Opened | Refused | Outcome = self.connection.recv()
+                return message
+        elif not ended:
+            if time.monotonic() - self.started < self._timeout:
+                return None
+            return Outcome(Status.FAILED, f"it hangs: no answer in {self._timeout:g} s (see --timeout)", True)
+        return Outcome(Status.FAILED, f"it crashes the process ({self._ending()}){self._last_words()}", True)
+
+    def _ending(self) -> str:
+        with suppress(subprocess.TimeoutExpired):
+            status = self._process.wait(_EXIT_SECONDS)
+            return signal.strsignal(-status) or f"signal {-status}" if status < 0 else f"exit status {status}"
+        return "it closed its connection"
+
+    def _last_words(self) -> str:
+        """What it printed last, and the innermost line of faulthandler's report."""
+        descriptor = self._output.fileno()
+        start = max(self._output_start, os.fstat(descriptor).st_size - _TAIL_BYTES)
+        text = os.pread(descriptor, _TAIL_BYTES, start).decode(errors="replace")
+        printed, _, report = text.partition("Fatal Python error")
+        place = re.search(r'File "(.+)", line (\d+)', report)
+        last_line = "".join(printed.strip().splitlines()[-1:])[:300]
+        return (f" at {place[1]}:{place[2]}" if place else "") + (f": {last_line}" if last_line else "")
+
+    def kill(self) -> None:
+        with suppress(ProcessLookupError, PermissionError):
+            os.killpg(self._process.pid, signal.SIGKILL)
+
+    def stop(self) -> None:
+        self.kill()
+        with suppress(subprocess.TimeoutExpired):  # A process that is stuck in a driver cannot be reaped.
+            self._process.wait(_EXIT_SECONDS)
+        self.connection.close()
+        self._output.close()

@@ -1,0 +1,141 @@
+"""A row for each provider and dtype: its kernels back to back in one graph, each fed by the one before.
+
+A kernel that starts before its input is finished passes alone. Here it reads what the last replay left.
+"""
+
+import math
+from collections.abc import Iterator, Mapping
+from contextlib import ExitStack
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from omnihal.platforms.conformance.kernels import candidates, objection
+from omnihal.platforms.conformance.row import Row, Unsupported, on_host, require_close, working
+from omnihal.platforms.interface import Platform, PlatformInfo
+from omnihal.platforms.kernel import FLOAT_DTYPES, Kernel
+from omnihal.platforms.ops import OPS
+from omnihal.platforms.ops.attention import PAGED_ATTENTION, ROPE_STORE, SELF_ATTENTION, PagedSpec
+from omnihal.platforms.ops.convolution import CAUSAL_CONV, ConvSpec
+from omnihal.platforms.ops.op import Op, Runner, awkward
+from omnihal.platforms.ops.projection import EMBED, PROJECT, RMS_NORM, SWIGLU, Norm
+from omnihal.platforms.ops.random_tensors import RandomTensors
+from omnihal.platforms.ops.sampling import SAMPLE, SampleSpec
+from omnihal.platforms.ops.selection import dtype_name
+from omnihal.platforms.ops.table import PAGE_SIZE
+
+_WIDTH, _VOCABULARY = 512, 2048
+_TOKEN_BUCKETS = (1, 4)  # Kernels for one token are seldom those for several.
+_REPLAYS = 3
+
+_REMEDY = (
+    "If the kernel's own row passes, it misses a wait: launch it on the current stream, "
+    "and read nothing but weights before the kernel ahead of it has finished."
+)
+
+
+def chain_rows(platform: Platform) -> Iterator[Row]:
+    providers: dict[str, dict[Op, Kernel]] = {}
+    for op in OPS.values():
+        for name, kernel in candidates(platform, op).items():
+            providers.setdefault(name, {})[op] = kernel
+    for name, kernels in providers.items():
+        for dtype in FLOAT_DTYPES:
+            yield Row(f"chain/{name}/{dtype_name(dtype)}", partial(_check, kernels, dtype), _REMEDY)
+
+
+class _Layer:
+    """Every op, at sizes that let each take the last one's output as it is."""
+
+    def __init__(self, dtype: torch.dtype, bucket: int, page_size: int, make: RandomTensors) -> None:
+        def weight(outputs: int, inputs: int) -> Tensor:
+            return make.normal((outputs, inputs), dtype, std=inputs**-0.5)
+
+        self._make = make
+        self._ids = make.integers((awkward(bucket), 1), _VOCABULARY)
+        self._table = make.normal((1, _VOCABULARY, _WIDTH), dtype)
+        self._norm = Norm(make.normal((_WIDTH,), dtype, std=0.3, mean=1), 1e-6)
+        self._widen, self._out = weight(2 * _WIDTH, _WIDTH), weight(_WIDTH, _WIDTH)
+        self._head = weight(_VOCABULARY, _WIDTH)
+        paged = PagedSpec(dtype, bucket, 1, 8, 4, 64, page_size, norms=True)
+        self._fused, self._apart = (SELF_ATTENTION.sample(paged, make)[1:] for _ in range(2))
+        self._draw = SAMPLE.sample(SampleSpec(dtype, bucket, _VOCABULARY), make)[1:]
+        conv = ConvSpec(dtype, 1, _WIDTH, 1, _WIDTH, snake=True)
+        self._conv = CAUSAL_CONV.sample(conv, make)[1:]
+
+    def change_input(self) -> None:
+        self._ids.copy_(self._make.integers(tuple(self._ids.shape), _VOCABULARY))
+
+    def __call__(self, run: Runner) -> None:
+        x = run(EMBED, self._table, self._ids)
+        qkv = run(PROJECT, x, self._widen, None, self._norm, False, None)
+        x = run(PROJECT, run(SELF_ATTENTION, qkv, *self._fused), self._out, None, None, False, x)
+        qkv = run(PROJECT, x, self._widen, None, self._norm, False, None)
+        x = run(PAGED_ATTENTION, run(ROPE_STORE, qkv, *self._apart), *self._apart[2:])
+        x = run(SWIGLU, run(PROJECT, x, self._widen, None, self._norm, False, None))
+        x = run(RMS_NORM, run(CAUSAL_CONV, x[None], *self._conv)[0], *self._norm)
+        tokens = run(SAMPLE, run(PROJECT, x, self._head, None, None, False, None), *self._draw)
+        run(EMBED, self._table, tokens[:, None])
+
+
+class _Links:
+    """Runs one provider's kernels, and the references between them, and keeps each kernel's call."""
+
+    def __init__(self, info: PlatformInfo, kernels: Mapping[Op, Kernel]) -> None:
+        self._info, self._kernels = info, kernels
+        self.calls: list[tuple[Op, Kernel, tuple[Any, ...], Tensor]] = []
+
+    def __call__(self, op: Op, *arguments: Any) -> Tensor:
+        kernel = self._kernels.get(op)
+        if kernel is None or objection(self._info, kernel, op.spec(*arguments)):
+            return op.definition(self, *arguments) if op.fuses else op.definition(*arguments)
+        self.calls.append((op, kernel, arguments, kernel.run(*arguments)))
+        return self.calls[-1][-1]
+
+    def compare(self, dtype: torch.dtype) -> None:
+        """Each link is judged on the input that it was given, so rounding does not add up."""
+        for index, (op, _, arguments, result) in enumerate(self.calls, 1):
+            subject = f"{op.name}, kernel {index} of {len(self.calls)}, for {len(result)} rows"
+            require_close(result, op.reference(*on_host(arguments)), subject, op.tolerance(dtype))
+
+
+def _check(offered: Mapping[Op, Kernel], dtype: torch.dtype, platform: Platform) -> None:
+    info = platform.info
+    with working(platform, dtype):
+        kernels, reason = {}, None
+        for op, kernel in offered.items():
+            reasons = [objection(info, kernel, spec._replace(dtype=dtype)) for spec in op.examples]
+            if all(reasons) or (info.graphs and not kernel.capturable):
+                reason = reasons[0] or "cannot be captured"
+            else:
+                kernels[op] = kernel
+        if not kernels:
+            raise Unsupported(reason)
+        page_size = math.lcm(PAGE_SIZE, *(kernel.page_size for kernel in kernels.values()))
+        make = RandomTensors(platform.device)
+        layers = (_Layer(dtype, bucket, page_size, make) for bucket in _TOKEN_BUCKETS)
+        if not sum(_run(platform, layer, _Links(info, kernels), dtype) for layer in layers):
+            raise Unsupported("its kernels decline the chain's sizes")
+
+
+def _run(platform: Platform, layer: _Layer, links: _Links, dtype: torch.dtype) -> int:
+    """How many kernels the chain holds. Where there are no graphs it runs eagerly."""
+    layer(links)
+    links.compare(dtype)
+    if not (links.calls and platform.info.graphs):
+        return len(links.calls)
+    links.calls.clear()
+    with ExitStack() as stack:
+        with platform.capture() as graph:
+            layer(links)
+        stack.callback(graph.release)
+        for _ in range(_REPLAYS):
+            layer.change_input()
+            for _, kernel, arguments, _ in links.calls:
+                if kernel.before_replay:
+                    kernel.before_replay(*arguments)
+            graph.replay()
+            links.compare(dtype)
+    return len(links.calls)

@@ -1,0 +1,82 @@
+"""One row of the kit, and the ways in which it ends."""
+
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from omnihal.platforms.errors import Error
+from omnihal.platforms.interface import Platform, WorkerSettings
+from omnihal.platforms.ops.selection import dtype_name
+from omnihal.platforms.ops.verify import HOST, Disagreement, compare
+
+Check = Callable[[Platform], None]
+
+
+class Failed(Error):
+    """The platform breaks its contract. Any other error that a row raises fails it too."""
+
+
+class Unsupported(Error):
+    """The platform does not claim what the row checks."""
+
+
+@dataclass(frozen=True)
+class Row:
+    name: str
+    run: Check
+    """Called outside `configure_worker` and the execution mode."""
+    remedy: str
+    exclusive: bool = False
+    """It reads figures of the whole device, so no other row may run meanwhile."""
+
+
+class RowList(list[Row]):
+    def add(self, name: str, remedy: str, exclusive: bool = False) -> Callable[[Check], Check]:
+        def register(check: Check) -> Check:
+            self.append(Row(name, check, remedy, exclusive))
+            return check
+
+        return register
+
+
+@contextmanager
+def working(platform: Platform, dtype: torch.dtype = torch.float32) -> Iterator[None]:
+    """The state in which an engine uses its platform."""
+    if dtype not in platform.info.dtypes:
+        raise Unsupported(f"the device has no {dtype_name(dtype)}")
+    with platform.configure_worker(0, WorkerSettings(dtype)), platform.execution_mode():
+        yield
+
+
+def require(condition: object, failure: str) -> None:
+    if not condition:
+        raise Failed(failure)
+
+
+def require_close(actual: Tensor, expected: Tensor, subject: str, tolerance: float = 0) -> None:
+    try:
+        compare(actual.to(HOST), expected.to(HOST), tolerance)
+    except Disagreement as error:
+        raise Failed(f"{subject}: {error}") from None
+
+
+def on_host(value: Any) -> Any:
+    """A copy of an op's nested arguments."""
+    if isinstance(value, tuple):
+        return getattr(value, "_make", tuple)(map(on_host, value))
+    return value.to(HOST, copy=True) if isinstance(value, Tensor) else value
+
+
+def ramp(start: int = 0) -> Tensor:
+    """Small whole numbers on the host, whose sums and products float32 holds exactly."""
+    return torch.arange(start, start + 64, dtype=torch.float32, device=HOST)
+
+
+def touch_device(platform: Platform) -> None:
+    """Raises what queued work has left behind, or if the device can no longer be used at all."""
+    platform.synchronize()
+    require_close(ramp().to(platform.device), ramp(), "a copy to the device and back")
