@@ -138,3 +138,17 @@ def test_save_writes_an_exact_wav_and_never_spoils_a_file(speaker, tmp_path):
     assert (path.read_bytes(), list(tmp_path.iterdir())) == (saved, [path])
     with pytest.raises(omnihal.InvalidRequest, match=r"\.wav"):
         speech.save(tmp_path / "clip.txt")
+
+
+def test_no_mistake_waits_for_the_weights_to_download(monkeypatch):
+    asked = []
+    monkeypatch.setattr(
+        "huggingface_hub.snapshot_download",
+        lambda name, **only: asked.extend(only["allow_patterns"]) or CUSTOM_VOICE,
+    )
+    for settings in ({"device": "tpu"}, {"max_context": 10**6}):
+        with pytest.raises(omnihal.Error):
+            omnihal.load("owner/name", **settings)
+    assert asked and "*.safetensors" not in asked
+    omnihal.load("owner/name", device="cpu").close()
+    assert "*.safetensors" in asked

@@ -227,3 +227,20 @@ def test_the_next_step_is_launched_before_the_last_is_read_and_a_launch_never_wa
         monkeypatch.setattr(accelerator._Event, "query", lambda self: False)  # A device that is always busy.
         driver.run(request)
         assert order == ["launch", *["launch", "resolve", "wait"] * 3, "resolve", "wait"]
+
+
+def test_an_eager_launch_never_waits_either(target, monkeypatch):
+    with drive("tiny-speech", target, graphs=False) as driver:
+        if not driver.engine.ready.platform.simulated:
+            pytest.skip("only the simulator sees every wait")
+        from omnihal.platforms import sim
+
+        request, launch = driver.request("Hi", True, max_frames=2, ignore_eos=True), Engine._launch
+        driver.run(request)  # Choosing a kernel does wait.
+
+        def launch_without_waits(*arguments):
+            with sim.forbid_waits():
+                return launch(*arguments)
+
+        monkeypatch.setattr(Engine, "_launch", launch_without_waits)
+        assert driver.run(request)[0].finish_reason == "length"
