@@ -27,7 +27,7 @@ def built_in_size(model: str | os.PathLike[str]) -> str | None:
 def find_checkpoint(model: str | os.PathLike[str], random_weights: bool) -> Checkpoint:
     if random_weights and (name := built_in_size(model)):
         return Checkpoint(name, built_in=BUILT_IN_SIZES[name])
-    return Checkpoint.find(model, with_weights=not random_weights)
+    return Checkpoint.find(model)
 
 
 def open_front_end(checkpoint: Checkpoint, random_weights: bool) -> FrontEnd:

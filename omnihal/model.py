@@ -12,7 +12,7 @@ from omnihal.models.families import FrontEnd, find_checkpoint, open_front_end
 from omnihal.models.qwen3_tts import SpeechFrontEnd, SpeechOptions
 from omnihal.models.text import Prompt, TextFrontEnd, TextOptions
 from omnihal.platforms.ops.selection import dtype_name
-from omnihal.platforms.registry import find_plugin, parse_device
+from omnihal.platforms.registry import check_device
 from omnihal.results import Speech, SpeechChunk, Text, TextChunk
 from omnihal.runtime.client import Client
 from omnihal.runtime.engine import Job
@@ -34,14 +34,15 @@ def load(model: str | os.PathLike[str], **settings: Any) -> Model:
 def start(model: str | os.PathLike[str], settings: Settings) -> tuple[FrontEnd, Client]:
     if not isinstance(model, str | os.PathLike):
         raise InvalidRequest(f"the model must be a folder or a Hugging Face id, not {type(model).__name__}")
-    if (device := parse_device(settings.device)[0]) != "auto":
-        find_plugin(device)  # A mistyped name should not wait for a download.
+    check_device(settings.device, settings.simulate)
     checkpoint = find_checkpoint(model, settings.random_weights)
     front_end = open_front_end(checkpoint, settings.random_weights)
     if (settings.max_context or 0) > front_end.blueprint.max_context:
         raise InvalidRequest(
             f"max_context is {settings.max_context}, and the model's is {front_end.blueprint.max_context}"
         )
+    if not settings.random_weights:
+        checkpoint = checkpoint.with_weights()  # Last, so that no mistake waits for gigabytes.
     client = Client(Job(front_end.blueprint, checkpoint, settings))
     if client.ready.platform.simulated:
         log.warning(

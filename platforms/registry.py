@@ -146,6 +146,20 @@ def child_environment(device: str, simulate: bool | str) -> dict[str, str]:
     return {}
 
 
+def check_device(device: str, simulate: bool | str) -> None:
+    """Raises what `open_platform` would for an unknown or absent device, without initialising any."""
+    name = parse_device(device)[0]
+    if _wanted_simulation(name, simulate) is None and name != "auto":
+        find_plugin(name)
+        _require_usable(name, simulate)
+
+
+def _require_usable(name: str, simulate: bool | str) -> None:
+    verdict = probe(name, simulate)
+    if not verdict.usable:
+        raise DeviceUnavailable(f"{name} is not usable: {verdict.reason}")
+
+
 def open_platform(device: str = "auto", simulate: bool | str = False) -> Platform:
     """The platform for a device name. A named device that is absent is an error.
 
@@ -158,9 +172,7 @@ def open_platform(device: str = "auto", simulate: bool | str = False) -> Platfor
     plugin = find_plugin(name)
     if wanted is not None:
         simulation.start(wanted, plugin.stand_in)
-    verdict = probe(name, simulate)
-    if not verdict.usable:
-        raise DeviceUnavailable(f"{name} is not usable: {verdict.reason}")
+    _require_usable(name, simulate)
     count = plugin.platform(0).info.device_count if index else 1
     if index >= count:
         raise DeviceUnavailable(f"there is no {name}:{index}; this machine has {count}, numbered from 0")

@@ -4,7 +4,7 @@ import json
 import os
 import re
 from collections.abc import Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
@@ -21,10 +21,11 @@ class Checkpoint:
     folder: Path | None = None
     built_in: Mapping[str, Mapping[str, Any]] = field(default_factory=dict)
     """JSON documents by file name, for a model that has no folder."""
+    from_hub: bool = False
 
     @staticmethod
-    def find(model: str | os.PathLike[str], with_weights: bool = True) -> "Checkpoint":
-        """A folder, or else a Hugging Face id, which is downloaded."""
+    def find(model: str | os.PathLike[str]) -> "Checkpoint":
+        """A folder, or else a Hugging Face id, of which all but the weights is downloaded."""
         name = os.fspath(model)
         path = Path(os.path.expanduser(name))
         if name and os.path.isdir(path):
@@ -35,7 +36,12 @@ class Checkpoint:
             raise CheckpointError(
                 f"there is no folder {name!r}, and it is not a Hugging Face id (owner/name)"
             )
-        return Checkpoint(name, _download(name, with_weights))
+        return Checkpoint(name, _download(name, _CONFIG_FILES), from_hub=True)
+
+    def with_weights(self) -> "Checkpoint":
+        if not self.from_hub:
+            return self
+        return replace(self, folder=_download(self.name, [*_CONFIG_FILES, "*.safetensors"]))
 
     def has(self, file: str) -> bool:
         return file in self.built_in or (self.folder is not None and (self.folder / file).is_file())
@@ -65,10 +71,9 @@ class Checkpoint:
         return document
 
 
-def _download(repository: str, with_weights: bool) -> Path:
+def _download(repository: str, wanted: list[str]) -> Path:
     from huggingface_hub import snapshot_download
 
-    wanted = [*_CONFIG_FILES, "*.safetensors"] if with_weights else _CONFIG_FILES
     try:
         return Path(snapshot_download(repository, allow_patterns=wanted, ignore_patterns=_OTHER_RUNTIMES))
     except Exception as error:  # The hub's client raises its HTTP library's errors as well as its own.

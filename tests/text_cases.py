@@ -14,7 +14,7 @@ def smollm_folder():
 
     if os.environ.get("HF_HUB_OFFLINE") == "1":
         pytest.skip("SmolLM2 needs a download")
-    return Path(Checkpoint.find(SMOLLM).folder)
+    return Path(Checkpoint.find(SMOLLM).with_weights().folder)
 
 
 def save_random(folder, kind="qwen3", shard_size="1GB", **changes):
