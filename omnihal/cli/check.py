@@ -12,7 +12,7 @@ from omnihal.cli.progress import progress
 
 _ONLY_HELP = "Run the rows whose names start with this prefix or glob, such as kernel/sample. Repeatable."
 _EXPECTED_HELP = "A file with a row's name or a glob on each line. Those rows may fail."
-_JOBS_HELP = "Child processes at once. One for each core, up to 8, if left out."
+_JOBS_HELP = "Child processes at once. If left out: one for each core and 2 GiB of the device, up to 16."
 
 
 def check(
@@ -34,9 +34,8 @@ def check(
     expected = read_expectations(expected_failures) if expected_failures else []
     if junit:  # A bad path should not wait for the run, nor an earlier report outlast one that is cut short.
         _write(junit, "")
-    title = f"Checking {target.device}{' (simulated)' * target.simulated}"
-    with progress(title) as show:
-        report = run_kit(Plan(target, only or (), expected, timeout, jobs), lambda s: show(f"{title}: {s}"))
+    with progress(f"Opening {target.device}") as show:
+        report = run_kit(Plan(target, only or (), expected, timeout, jobs), show)
     print(
         reports.as_json(report) if as_json else reports.as_table(report, shutil.get_terminal_size().columns)
     )

@@ -1,1 +1,1 @@
-"""The conformance kit's runner, reports and whole-model rows. Only its child processes import torch."""
+"""The conformance kit's runner, reports and whole-model rows. Only child processes open the device."""

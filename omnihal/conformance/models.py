@@ -18,9 +18,10 @@ from omnihal.platforms.ops.selection import dtype_name
 from omnihal.runtime.engine import open_engine
 from omnihal.runtime.messages import Output, Request, Stats
 
-LOGIT_SLACK = {"float32": 1e-4, "float16": 0.02, "bfloat16": 0.1}
+LOGIT_SLACK = {"float32": 1e-4, "float16": 0.01, "bfloat16": 0.05}
 """How far rounding may move a logit. These models' logits have a deviation of about 0.6."""
-AUDIO_TOLERANCE = 1e-3
+AUDIO_TOLERANCE = 2e-4
+"""In float32, for audio with a deviation of about 0.06."""
 
 _REMEDY = (
     "Mend the other groups' failures first. Then run this model with random_weights=True, and turn off one "
@@ -68,8 +69,12 @@ SUBJECTS = {
 }
 
 
+def model_dtypes(platform: Platform) -> list[str]:
+    return list(dict.fromkeys(["float32", dtype_name(platform.info.default_dtype)]))
+
+
 def model_rows(platform: Platform, target: Target) -> Iterator[Row]:
-    default = dtype_name(platform.info.default_dtype)
+    default = model_dtypes(platform)[-1]
     for kind, subject in SUBJECTS.items():
         greedy, sampled = subject.greedy, subject.sampled
         checks = {

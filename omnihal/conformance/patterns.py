@@ -6,8 +6,8 @@ from dataclasses import replace
 from fnmatch import fnmatchcase
 from pathlib import Path
 
-import omnihal
 from omnihal.conformance.results import Entry, Result, Status
+from omnihal.runtime.errors import InvalidRequest
 
 
 def select(entries: Sequence[Entry], only: Sequence[str]) -> list[Entry]:
@@ -15,7 +15,7 @@ def select(entries: Sequence[Entry], only: Sequence[str]) -> list[Entry]:
     for pattern in only:
         if not (pattern and any(fnmatchcase(entry.name, f"{pattern}*") for entry in entries)):
             groups = ", ".join(dict.fromkeys(entry.name.split("/")[0] + "/" for entry in entries))
-            raise omnihal.InvalidRequest(f"--only {pattern!r} matches no row; here they start with: {groups}")
+            raise InvalidRequest(f"--only {pattern!r} matches no row; here they start with: {groups}")
     return [e for e in entries if not only or any(fnmatchcase(e.name, f"{pattern}*") for pattern in only)]
 
 
@@ -24,7 +24,7 @@ def read_expectations(path: Path) -> list[str]:
     try:
         data = path.read_bytes()
     except OSError as error:
-        raise omnihal.InvalidRequest(f"cannot read {path}: {error.strerror}") from None
+        raise InvalidRequest(f"cannot read {path}: {error.strerror}") from None
     wide = data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
     text = data.decode("utf-16" if wide else "utf-8-sig", errors="replace")  # Only comments go beyond ASCII.
     return [pattern for line in text.splitlines() if (pattern := line.partition("#")[0].strip())]

@@ -12,6 +12,7 @@ from contextlib import suppress
 from multiprocessing.connection import Connection
 
 from omnihal.conformance.results import Entry, Opened, Outcome, Refused, Status, Target
+from omnihal.platforms.registry import child_environment
 
 _EXIT_SECONDS = 10
 _TAIL_BYTES = 16_384
@@ -22,8 +23,7 @@ class ChildProcess:
         """Asks the child to open the platform. It ends with the calling thread, if not before."""
         environment = {"OMP_NUM_THREADS": str(threads), **os.environ}
         environment |= {"PYTHONPATH": os.pathsep.join(sys.path), "PYTHONSAFEPATH": "1"}
-        if target.simulated:
-            environment["TORCH_DEVICE_BACKEND_AUTOLOAD"] = "0"  # A vendor's backend would take the one slot.
+        environment |= child_environment(target.device, target.simulate)
         self._output = tempfile.TemporaryFile()  # noqa: SIM115 (`stop` closes it)
         ours, theirs = socket.socketpair()
         with ours, theirs:

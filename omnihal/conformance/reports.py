@@ -25,14 +25,14 @@ def as_junit(report: Report) -> str:
     totals = {"tests": len(report.results), "failures": counts[Status.FAILED.value], "skipped": skipped}
     suites = Element("testsuites")
     suite = SubElement(suites, "testsuite", {key: str(value) for key, value in totals.items()}, errors="0")
-    suite.set("name", f"omnihal check: {_title(report)}")
+    suite.set("name", f"omnihal check: {report.device.title}")
     properties = SubElement(suite, "properties")
     facts = {"simulated": str(device.simulated).lower(), "hardware": device.hardware, **device.versions}
     for name, value in facts.items():
         SubElement(properties, "property", name=name, value=str(value))
     for result in report.results:
         # Many viewers show nothing of the suite, so each case names the device too.
-        case = SubElement(suite, "testcase", classname=_title(report), name=result.name)
+        case = SubElement(suite, "testcase", classname=report.device.title, name=result.name)
         case.set("time", str(result.seconds))
         if result.status is Status.FAILED:
             SubElement(case, "failure", message=result.detail).text = f"{result.detail}\n{result.remedy}"
@@ -49,7 +49,7 @@ def as_table(report: Report, width: int) -> str:
     device = report.device
     about = [device.hardware, *(f"{name} {version}" for name, version in device.versions.items())]
     blocks = [
-        [f"{_title(report)}: {', '.join(about)}"],
+        [f"{report.device.title}: {', '.join(about)}"],
         list(_counts(report.results)),
         list(_unsupported(report.results, width)),
         *(
@@ -60,10 +60,6 @@ def as_table(report: Report, width: int) -> str:
         list(_verdict(report)),
     ]
     return "\n\n".join("\n".join(block) for block in blocks if block)
-
-
-def _title(report: Report) -> str:
-    return report.device.name + " (simulated)" * report.device.simulated
 
 
 def _counts(results: Sequence[Result]) -> Iterator[str]:
@@ -112,6 +108,7 @@ def _verdict(report: Report) -> Iterator[str]:
     else:
         verdict = "passes the selected rows" if report.left_out else "conforms"
         verdict += ", apart from the expected failures" * bool(report.counts[Status.EXPECTED_FAILURE.value])
-    yield f"{_title(report)} {verdict}: {counts}{f', {report.left_out} not run' * bool(report.left_out)}."
+    counts += f", {report.left_out} not run" * bool(report.left_out)
+    yield f"{report.device.title} {verdict}: {counts}."
     if report.device.simulated:
         yield "The device is simulated on the CPU: nothing here ran on its hardware."

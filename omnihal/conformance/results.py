@@ -18,10 +18,6 @@ class Target:
     device: str
     simulate: bool | str
 
-    @property
-    def simulated(self) -> bool:
-        return bool(self.simulate) or self.device.lower().split(":")[0] == "sim"
-
 
 @dataclass(frozen=True)
 class Device:
@@ -29,6 +25,10 @@ class Device:
     hardware: str
     simulated: bool
     versions: dict[str, str]
+
+    @property
+    def title(self) -> str:
+        return self.name + " (simulated)" * self.simulated
 
 
 @dataclass(frozen=True)
@@ -38,6 +38,7 @@ class Entry:
     name: str
     remedy: str
     exclusive: bool = False
+    last: bool = False
 
 
 @dataclass(frozen=True)
@@ -46,6 +47,8 @@ class Opened:
 
     device: Device
     entries: tuple[Entry, ...]
+    warm_ups: tuple[Entry, ...]
+    free_bytes: int
 
 
 @dataclass(frozen=True)

@@ -7,7 +7,6 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from multiprocessing.connection import wait
 
-import omnihal
 from omnihal.conformance.patterns import apply_expectations, select, unknown_expectations
 from omnihal.conformance.process import ChildProcess
 from omnihal.conformance.results import (
@@ -21,8 +20,11 @@ from omnihal.conformance.results import (
     Status,
     Target,
 )
+from omnihal.platforms.errors import DeviceUnavailable
+from omnihal.platforms.registry import child_environment
 
-MOST_DEFAULT_JOBS = 8  # Each child holds a context on the device.
+_MOST_DEFAULT_JOBS = 16
+_BYTES_PER_JOB = 2 * 2**30  # Each child holds a context on the device.
 _OPEN_SECONDS = 120  # A short timeout is meant for the rows, and not for importing torch.
 _POLL_SECONDS = 0.2
 
@@ -54,6 +56,17 @@ def run_kit(plan: Plan, show: Callable[[str], None] = lambda message: None) -> R
             child.stop()
 
 
+def schedule(entries: Sequence[Entry], warm_ups: Sequence[Entry]) -> list[Entry]:
+    """The longest rows are listed last and start first, except that they let their warm-ups get ahead."""
+
+    def folder(entry: Entry) -> str:
+        return entry.name.rpartition("/")[0]
+
+    warmed = set(map(folder, entries)) & set(map(folder, warm_ups))
+    rows = sorted(entries[::-1], key=lambda entry: (entry.last, folder(entry) in warmed))
+    return [entry for entry in reversed(warm_ups) if folder(entry) in warmed] + rows
+
+
 def _cores() -> int:
     return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
 
@@ -61,28 +74,31 @@ def _cores() -> int:
 class _Run:
     def __init__(self, plan: Plan, show: Callable[[str], None]) -> None:
         self._plan, self._show = plan, show
-        self._jobs = plan.jobs or min(_cores(), MOST_DEFAULT_JOBS)
+        self._jobs = plan.jobs or min(_cores(), _MOST_DEFAULT_JOBS)
         self.children: list[ChildProcess] = []
         self._idle: list[ChildProcess] = []
         self._results: dict[str, Result] = {}
-        self._total = 0
+        self._selected: list[Entry] = []
+        self._title = ""
 
     def report(self) -> Report:
         plan = self._plan
         self._start_child()
         child, first = self._next_answer()
         if isinstance(first, Refused):
-            raise omnihal.DeviceUnavailable(first.reason)
+            raise DeviceUnavailable(first.reason)
         if isinstance(first, Outcome):
             self._record(_OPEN, first, child.started)
-            device = Device(plan.target.device, "it does not open", plan.target.simulated, {})
+            simulated = bool(child_environment(plan.target.device, plan.target.simulate))
+            device = Device(plan.target.device, "it does not open", simulated, {})
             return Report(device, tuple(self._results.values()))
         self._idle.append(child)
-        entries = select(first.entries, plan.only)
-        self._total = len(entries)
+        entries = self._selected = select(first.entries, plan.only)
+        self._title = first.device.title
+        jobs = plan.jobs or max(1, min(self._jobs, first.free_bytes // _BYTES_PER_JOB))
         self._run([entry for entry in entries if entry.exclusive], jobs=1)
-        # The longest rows are listed last, and should start first.
-        self._run([entry for entry in reversed(entries) if not entry.exclusive], self._jobs)
+        shared = [entry for entry in entries if not entry.exclusive]
+        self._run(schedule(shared, first.warm_ups if jobs > 1 else ()), jobs)
         return Report(
             first.device,
             apply_expectations([self._results[entry.name] for entry in entries], plan.expected_failures),
@@ -137,6 +153,8 @@ class _Run:
         self._results[entry.name] = Result(entry.name, outcome.status, outcome.detail, remedy, seconds)
 
     def _show_progress(self) -> None:
-        failed = sum(result.status is Status.FAILED for result in self._results.values())
+        done = [self._results[entry.name] for entry in self._selected if entry.name in self._results]
+        failed = sum(result.status is Status.FAILED for result in done)
         running = [child.entry.name for child in self.children if child.entry and child not in self._idle]
-        self._show(f"{len(self._results)} of {self._total} rows, {failed} failed; {''.join(running[:1])}")
+        counts = f"{len(done)} of {len(self._selected)} rows, {failed} failed"
+        self._show("; ".join([f"Checking {self._title}: {counts}", *running[:1]]))

@@ -26,7 +26,8 @@ from omnihal.platforms.ops.sampling import SAMPLE, SampleSpec
 from omnihal.platforms.ops.selection import dtype_name
 from omnihal.platforms.ops.table import PAGE_SIZE
 
-_WIDTH, _VOCABULARY = 512, 2048
+_WIDTH, _VOCABULARY = 512, 5000
+_CODEBOOK = 2048  # Samplers for few tokens are seldom those for many.
 _TOKEN_BUCKETS = (1, 4)  # Kernels for one token are seldom those for several.
 _REPLAYS = 3
 
@@ -61,7 +62,7 @@ class _Layer:
         self._head = weight(_VOCABULARY, _WIDTH)
         paged = PagedSpec(dtype, bucket, 1, 8, 4, 64, page_size, norms=True)
         self._fused, self._apart = (SELF_ATTENTION.sample(paged, make)[1:] for _ in range(2))
-        self._draw = SAMPLE.sample(SampleSpec(dtype, bucket, _VOCABULARY), make)[1:]
+        self._draw = SAMPLE.sample(SampleSpec(dtype, bucket, _CODEBOOK), make)[1:]
         conv = ConvSpec(dtype, 1, _WIDTH, 1, _WIDTH, snake=True)
         self._conv = CAUSAL_CONV.sample(conv, make)[1:]
 
@@ -76,8 +77,9 @@ class _Layer:
         x = run(PAGED_ATTENTION, run(ROPE_STORE, qkv, *self._apart), *self._apart[2:])
         x = run(SWIGLU, run(PROJECT, x, self._widen, None, self._norm, False, None))
         x = run(RMS_NORM, run(CAUSAL_CONV, x[None], *self._conv)[0], *self._norm)
-        tokens = run(SAMPLE, run(PROJECT, x, self._head, None, None, False, None), *self._draw)
-        run(EMBED, self._table, tokens[:, None])
+        for head in (self._head[:_CODEBOOK], self._head):
+            tokens = run(SAMPLE, run(PROJECT, x, head, None, None, False, None), *self._draw)
+            x = run(EMBED, self._table, tokens[:, None])
 
 
 class _Links:

@@ -3,6 +3,8 @@
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 
+import torch
+
 from omnihal.platforms.conformance.row import Failed, RowList, Unsupported, ramp, require_close, working
 from omnihal.platforms.interface import Platform
 
@@ -138,6 +140,7 @@ def _after_an_error(platform: Platform) -> None:
 @GRAPH_ROWS.add(
     "platform/capture/after-a-sync",
     "Undo what a capture that the driver refuses leaves behind; an Accelerator has _recover_from_capture.",
+    last=True,
 )
 def _after_a_sync(platform: Platform) -> None:
     def fail(step: _Step) -> None:
@@ -155,7 +158,8 @@ def _survive(platform: Platform, fail: Callable[[_Step], None]) -> None:
         with _Step(platform, 2).captured() as replay_older:
             step = _Step(platform, 3)
             fail(step)
-            step.input.copy_(ramp(4))
+            staged = platform.allocate_pinned(step.input.shape, torch.float32).copy_(ramp(4))
+            platform.current_stream().copy(step.input, staged)
             step.work()
             require_close(step.output, ramp(5) * 3, "eager work after a failed capture")
             with step.captured() as replay:

@@ -32,12 +32,14 @@ class Row:
     remedy: str
     exclusive: bool = False
     """It reads figures of the whole device, so no other row may run meanwhile."""
+    last: bool = False
+    """It provokes the driver, so no other row should follow it in its process."""
 
 
 class RowList(list[Row]):
-    def add(self, name: str, remedy: str, exclusive: bool = False) -> Callable[[Check], Check]:
+    def add(self, name: str, remedy: str, **order: bool) -> Callable[[Check], Check]:
         def register(check: Check) -> Check:
-            self.append(Row(name, check, remedy, exclusive))
+            self.append(Row(name, check, remedy, **order))
             return check
 
         return register
