@@ -6,7 +6,6 @@ from typing import NamedTuple
 
 from torch import Tensor
 
-from omnihal.platforms.ops.attention import PagedSpec
 from omnihal.platforms.ops.op import bucket
 from omnihal.platforms.ops.paged_batch import HeadNorms, KVCache, PagedBatch, Rope
 from omnihal.platforms.triton.attention_splits import MOST_SPLITS, empty_partials, merge
@@ -22,16 +21,15 @@ from omnihal.platforms.triton.rope import (
 
 _NO_ROTATION = (None, None, None, 0.0, None, None, None)
 _MOST_NEW_HEADS = 32
+_PROGRAMS = 256
+"""Splitting a context stops at this many programs."""
 
 
 class Plan(NamedTuple):
     queries: int
     """Query heads in a program, over all its rows."""
     keys: int
-    warps: int
     stages: int
-    programs: int
-    """Splitting stops at this many programs."""
     shortest_split: int
     """A context that cannot pass this many tokens is not worth a merge."""
 
@@ -41,11 +39,11 @@ def _plan(sequences: int, rows: int, heads: int, group: int, dim: int, itemsize:
     head_bytes = max(power_of_two(dim), 16) * itemsize
     keys = clamp(16384 // head_bytes, 16, 64)
     if itemsize == 4:  # Without matrix units a large tile spills, and takes long to compile.
-        return Plan(clamp(power_of_two(rows * group), 16, 32), min(keys, 32), 4, 2, 256, 256)
+        return Plan(clamp(power_of_two(rows * group), 16, 32), min(keys, 32), 2, 256)
     if rows * group > 16:
-        return Plan(64, keys, 4, 3, 256, 2048)
+        return Plan(64, keys, 3, 2048)
     # A small batch waits on latency, and a small program leaves room for the next kernels' weights.
-    return Plan(16, min(keys, 32) if sequences <= 2 else keys, 4, 2, 256, 128)
+    return Plan(16, min(keys, 32) if sequences <= 2 else keys, 2, 128)
 
 
 def _plan_for(q: Tensor, cache: KVCache, batch: PagedBatch) -> Plan:
@@ -72,7 +70,7 @@ def _attend(
     reach = width * page_size if cache.window is None else min(width * page_size, cache.window + rows - 1)
     splits = 1
     if reach > plan.shortest_split:
-        splits = clamp(plan.programs // math.prod(grid), 1, min(blocks(reach, plan.keys), MOST_SPLITS))
+        splits = clamp(_PROGRAMS // math.prod(grid), 1, min(blocks(reach, plan.keys), MOST_SPLITS))
     out, partials = q.new_empty(tokens, heads * dim), empty_partials(q, splits)
     table = batch.table if batch.table.stride(1) == 1 else batch.table.contiguous()
     visible = None if batch.visible is None else batch.visible.contiguous()
@@ -81,7 +79,7 @@ def _attend(
         rows, table.stride(0),
         heads, kv_heads, dim, max(power_of_two(dim), 16), slices, page_size, cache.window,
         dim**-0.5 * math.log2(math.e), new_heads, plan.queries, plan.keys,
-        num_warps=plan.warps, num_stages=plan.stages, **launch_options(dependent),
+        num_stages=plan.stages, **launch_options(dependent),
     )  # fmt: skip
     if splits > 1:
         merge(*partials, out, splits, dependent)
@@ -108,8 +106,4 @@ def self_attention(
     return _attend(q, cache, batch, dependent, rotation, pack_slices(rope.slices), new_heads)
 
 
-def paged_attention_declines(spec: PagedSpec) -> str | None:
-    return rope_store_declines(spec)
-
-
-self_attention_declines = paged_attention_declines
+paged_attention_declines = self_attention_declines = rope_store_declines

@@ -1,4 +1,4 @@
-"""QK-norm, rotation and the cache write, as a kernel and as the first half of the fused attention kernels.
+"""QK-norm, rotation and the cache write, as a kernel and as the first half of the fused attention kernel.
 
 The device functions work on a tile whose rows are any (token, head) pairs of `qkv`.
 """

@@ -133,17 +133,15 @@ def draw(
     budget = tl.full((), INF, tl.float32)
     if top_p < 1:
         budget = top_p * tl.sum(tl.where(scores >= floor_of_best(scores, top_k, top_k), mass, 0.0))
-    best, score = tl.full((), 0, tl.float32), tl.full((), 0, tl.float32)
+    # The loop carries only scalars: Triton 3.2 aborts on a `while` that carries a tile.
+    best, score = tl.full((), 0, tl.float32), tl.full((), -INF, tl.float32)
     searching = tl.full((), 1, tl.int1)
     while searching:
-        best = tl.max(noisy)
+        best = tl.max(tl.where(scores > score, noisy, -INF))
         score = tl.max(tl.where(noisy == best, scores, -INF))
-        higher = scores > score
-        count = tl.sum(higher.to(tl.int32))
+        count = tl.sum((scores > score).to(tl.int32))
         searching = count >= top_k
         if (top_p < 1) & (count > 0) & (count < top_k):
-            searching = tl.sum(tl.where(higher, mass, 0.0)) >= budget
-        searching &= score > -INF
-        if searching:
-            noisy = tl.where(higher, noisy, -INF)
+            searching = tl.sum(tl.where(scores > score, mass, 0.0)) >= budget
+        searching &= best > -INF
     return first_where((noisy == best) & (scores == score), ids)

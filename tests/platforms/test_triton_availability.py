@@ -34,7 +34,14 @@ def test_an_interpreted_call_leaves_triton_as_it_was():
     def state():
         language = triton.language
         owners = (triton.JITFunction, language, language.core, language.math, language.tensor, language.dtype)
-        return [{name: id(inspect.getattr_static(owner, name)) for name in dir(owner)} for owner in owners]
+        return [
+            {
+                name: id(inspect.getattr_static(owner, name))
+                for name in dir(owner)
+                if name != "__annotations__"
+            }
+            for owner in owners
+        ]
 
     (kernel,) = open_platform("interpreter").kernels("rms_norm")
     before = state()
