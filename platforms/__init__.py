@@ -16,6 +16,7 @@ from omnihal.platforms.interface import (
     WorkerSettings,
 )
 from omnihal.platforms.kernel import Kernel
+from omnihal.platforms.ops.host_kernel import host_kernel
 from omnihal.platforms.registry import Plugin, open_platform
 
 __all__ = [
@@ -31,5 +32,6 @@ __all__ = [
     "Stream",
     "WorkerSettings",
     "hold_flag",
+    "host_kernel",
     "open_platform",
 ]

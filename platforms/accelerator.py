@@ -126,7 +126,7 @@ class Accelerator(Platform):
     @contextmanager
     def configure_worker(self, rank: int, settings: WorkerSettings) -> Iterator[None]:
         if self._has("set_device"):
-            self._module.set_device(self.device)
+            self._module.set_device(self.device.index)  # Not every backend takes a torch.device.
         with super().configure_worker(rank, settings):
             yield
 

@@ -8,6 +8,7 @@ from omnihal.platforms.errors import describe
 from omnihal.platforms.fallbacks import Fallbacks
 from omnihal.platforms.interface import Platform
 from omnihal.platforms.kernel import Kernel
+from omnihal.platforms.ops.host_kernel import is_host_kernel
 from omnihal.platforms.ops.op import Op
 from omnihal.platforms.ops.verdict_cache import VerdictCache
 from omnihal.platforms.ops.verify import verify
@@ -97,6 +98,8 @@ class Selector:
             return reason
         if self._capture and not kernel.capturable:
             return "cannot be captured"
+        if is_host_kernel(kernel):  # It is the reference, which this device is known not to run.
+            return None
         if self._verdicts.has_passed(op.name, kernel, spec, self._capture):
             return None
         verdict = verify(self._platform, op, kernel, spec, self._capture)

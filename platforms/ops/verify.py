@@ -91,12 +91,17 @@ def _check_inputs(op: Op, arguments: tuple[Any, ...], unused: tuple[Any, ...]) -
     """Compares on the device, with the sample that the reference needs anyway, so no weight is copied."""
     written = {id(tensor) for tensor in op.writes(*arguments)}
     for now, original in zip(_changeable(arguments), _changeable(unused), strict=True):
-        if isinstance(now, Tensor):
-            intact = id(now) in written or torch.equal(now, original) or bool(_same(now, original).all())
-        else:
-            intact = now == original
-        if not intact:
+        if id(now) in written:
+            continue
+        if not (_equal(now, original) if isinstance(now, Tensor) else now == original):
             raise Disagreement("it changes an input that the reference only reads")
+
+
+def _equal(a: Tensor, b: Tensor) -> bool:
+    try:
+        return torch.equal(a, b) or bool(_same(a, b).all())
+    except NotImplementedError:  # No model needs these ops, so a young backend may lack them.
+        return _equal(a.to(HOST), b.to(HOST))
 
 
 def _compare(

@@ -1,0 +1,44 @@
+"""An op's reference, run on the host, for a device that lacks something which the reference uses."""
+
+import functools
+import logging
+from typing import Any
+
+from torch import Tensor
+
+from omnihal.platforms.kernel import Kernel
+from omnihal.platforms.ops import OPS
+
+log = logging.getLogger("omnihal")
+
+
+def host_kernel(op: str) -> Kernel:
+    """Each call waits for the device and copies every argument, weights included."""
+    return Kernel("host", functools.partial(_run, OPS[op].name), capturable=False)
+
+
+def is_host_kernel(kernel: Kernel) -> bool:
+    return isinstance(kernel.run, functools.partial) and kernel.run.func is _run
+
+
+def _run(name: str, *arguments: Any) -> Tensor:
+    _report(name)
+    op, copies = OPS[name], _on_host(arguments)
+    result = op.reference(*copies)
+    for target, written in zip(op.writes(*arguments), op.writes(*copies), strict=True):
+        target.copy_(written)
+    return result.to(arguments[0].device)
+
+
+@functools.cache
+def _report(name: str) -> None:
+    log.warning("this platform computes %s on the host", name)
+
+
+def _on_host(value: Any) -> Any:
+    if isinstance(value, Tensor):
+        return value.to("cpu", copy=True)
+    if isinstance(value, tuple):
+        items = [_on_host(item) for item in value]
+        return type(value)(*items) if hasattr(value, "_fields") else tuple(items)
+    return value
