@@ -21,8 +21,12 @@ def _pytest(flags: str) -> str:
     return f"python -m pytest -q -p no:cacheprovider {flags}"
 
 
+def _check(flags: str) -> str:
+    return f"python -m omnihal check --jobs 1 --device {flags}"
+
+
 def _on_device(flags: str) -> tuple[str, ...]:
-    return (_pytest(f"-m device --device {flags}"),)
+    return _check(flags), _pytest(f"-m device --device {flags}")
 
 
 def _usable(platform: str) -> str:
@@ -31,7 +35,7 @@ def _usable(platform: str) -> str:
 
 # The longest come first, so that the last to finish is a short one.
 ROWS = (
-    Row("cpu", (_pytest("--device cpu"),)),
+    Row("cpu", (_check("cpu"), _pytest("--device cpu"))),
     Row("sim", _on_device("sim"), _usable("sim"), simulated=True),
     Row("musa-simulated", _on_device("musa --simulate"), _usable("musa --simulate"), simulated=True),
     Row(

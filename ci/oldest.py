@@ -59,6 +59,7 @@ def main() -> None:
         if (after := _versions(environment)) != before:
             sys.exit(f"installing omnihal changed {before} to {after}")
         subprocess.run([environment.python, "-I", ROOT / "ci" / "oldest_speech.py"], cwd=folder, check=True)
+        subprocess.run([FOLDER / "bin" / "omnihal", "check", "--device", "cpu"], cwd=folder, check=True)
         _check_simulator_refuses(environment, folder)
     print("unchanged:", ", ".join(f"{name} {version}" for name, version in after.items()))
 
