@@ -63,7 +63,8 @@ def schedule(entries: Sequence[Entry], warm_ups: Sequence[Entry]) -> list[Entry]
         return entry.name.rpartition("/")[0]
 
     warmed = set(map(folder, entries)) & set(map(folder, warm_ups))
-    rows = sorted(entries[::-1], key=lambda entry: (entry.last, folder(entry) in warmed))
+    rows = list(reversed(entries))
+    rows.sort(key=lambda entry: (entry.last, folder(entry) in warmed))
     return [entry for entry in reversed(warm_ups) if folder(entry) in warmed] + rows
 
 

@@ -1,5 +1,6 @@
 """A row for each candidate kernel and dtype: against the reference, eagerly and replayed, with no cache."""
 
+import math
 import re
 from collections.abc import Iterator
 from functools import partial
@@ -45,7 +46,7 @@ def objection(info: PlatformInfo, kernel: Kernel, spec: Any) -> str | None:
 
 def _paged_for(kernel: Kernel, spec: Any) -> Any:
     fits = getattr(spec, "page_size", kernel.page_size) % kernel.page_size == 0
-    return spec if fits else spec._replace(page_size=spec.page_size * kernel.page_size)
+    return spec if fits else spec._replace(page_size=math.lcm(spec.page_size, kernel.page_size))
 
 
 def kernel_rows(platform: Platform) -> Iterator[Row]:
