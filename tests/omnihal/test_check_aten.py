@@ -13,6 +13,7 @@ from omnihal.platforms import Platform
 from omnihal.platforms.conformance.aten_cases import CASES, Operands
 from omnihal.platforms.ops.table import OpTable
 from omnihal.runtime.engine import open_engine
+from tests.platforms.conformance_rows import one_thread  # noqa: F401
 
 ALIASES = {
     "__and__": "bitwise_and",

@@ -13,6 +13,7 @@ from omnihal.conformance.runner import schedule
 from omnihal.platforms import Kernel
 from omnihal.platforms.conformance import Failed
 from omnihal.platforms.ops import OPS
+from tests.platforms.conformance_rows import one_thread  # noqa: F401
 from tests.platforms.offering import Offering
 
 SPEECH = SUBJECTS["speech"]

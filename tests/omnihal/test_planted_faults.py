@@ -17,6 +17,7 @@ from omnihal.platforms.ops.projection import rms_norm
 from omnihal.runtime.generator_steps import GeneratorSteps
 from omnihal.runtime.graph_registry import GraphRegistry
 from omnihal.runtime.snapshot_ring import Lease
+from tests.platforms.conformance_rows import one_thread  # noqa: F401
 from tests.platforms.simulated import children  # noqa: F401
 
 MODEL, KERNEL = "model/text/float32/alone", "kernel/rms_norm/planted/float32"
@@ -105,6 +106,7 @@ def test_fused_kernel_used_for_a_dtype_that_it_refuses(children):  # noqa: F811
         from omnihal.platforms.ops.selection import Selector
         from tests.omnihal.test_planted_faults import Kit
 
+        torch.set_num_threads(1)
         kit = Kit(dict(device="musa", simulate="float32_rms_norm=off"), pytest.MonkeyPatch())
         fused = kit.platform.kernels("rms_norm")[0]
         honest = dataclasses.replace(fused, dtypes=(torch.bfloat16, torch.float16))

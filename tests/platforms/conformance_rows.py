@@ -23,6 +23,15 @@ def passes(platform, name):
     return True
 
 
+@pytest.fixture(scope="module", autouse=True)
+def one_thread():
+    """These tensors are tiny, and threads that wait for each other on a busy machine cost tenfold."""
+    before = torch.get_num_threads()
+    torch.set_num_threads(1)
+    yield
+    torch.set_num_threads(before)
+
+
 @pytest.fixture
 def device(target, monkeypatch):
     """A simulated platform, outside its execution mode."""

@@ -16,7 +16,7 @@ from omnihal.platforms.conformance.behaviour import BEHAVIOUR_ROWS
 from omnihal.platforms.conformance.graphs import GRAPH_ROWS
 from omnihal.platforms.conformance.members import MEMBER_ROWS
 from omnihal.platforms.conformance.ordering import ORDERING_ROWS
-from tests.platforms.conformance_rows import device, on_device, passes, run  # noqa: F401
+from tests.platforms.conformance_rows import device, on_device, one_thread, passes, run  # noqa: F401
 from tests.platforms.offering import Offering
 
 FIXED_ROWS = [row.name for row in (*MEMBER_ROWS, *ORDERING_ROWS, *GRAPH_ROWS, *BEHAVIOUR_ROWS)]

@@ -13,7 +13,7 @@ from omnihal.platforms.conformance.kernels import SINGLE_DRAW_SEEDS
 from omnihal.platforms.ops import OPS
 from omnihal.platforms.ops.random_tensors import RandomTensors
 from omnihal.platforms.ops.verdict_cache import VerdictCache
-from tests.platforms.conformance_rows import device, on_device, passes, run  # noqa: F401
+from tests.platforms.conformance_rows import device, on_device, one_thread, passes, run  # noqa: F401
 from tests.platforms.offering import Offering
 
 
