@@ -1,0 +1,107 @@
+"""Follows docs/porting.md in a throwaway environment, and holds its tables to the code."""
+
+import dataclasses
+import inspect
+import os
+import re
+import shlex
+import site
+import subprocess
+import sysconfig
+import venv
+import wave
+from pathlib import Path
+
+import pytest
+
+from omnihal.platforms import Kernel, Platform, simulation
+from omnihal.platforms.ops import OPS
+
+PAGE = (Path(__file__).parents[2] / "docs/porting.md").read_text(encoding="utf-8")
+# The whole kit has tests of its own, and takes long.
+NARROWED_CHECK = ["--only", "kernel/rms_norm"]
+
+
+class Reader:
+    """Types the page's commands into an environment that sees this one's packages and changes none."""
+
+    def __init__(self, root: Path) -> None:
+        venv.create(root / "venv", symlinks=True)
+        packages = Path(sysconfig.get_path("purelib", vars={"base": root / "venv"}))
+        (packages / "outer.pth").write_text(
+            "".join(f"import site; site.addsitedir({folder!r})\n" for folder in site.getsitepackages())
+        )
+        self.python, self.folder = root / "venv/bin/python", root
+        self.transcript: list[tuple[str, str]] = []
+
+    def type(self, line: str) -> None:
+        words = shlex.split(line)
+        if words[0] == "cd":
+            self.folder /= words[1]
+            return
+        if words[0] == "pip":
+            words += ["--no-index", "--no-build-isolation"]
+        if words[:2] == ["omnihal", "check"] and "--only" not in words:
+            words += NARROWED_CHECK
+        done = subprocess.run(
+            [self.python, "-m", *words],
+            cwd=self.folder,
+            env=os.environ | {"COLUMNS": "200"},
+            stdout=subprocess.PIPE,
+            stderr=subprocess.STDOUT,
+            text=True,
+        )
+        assert done.returncode == 0, f"{line}\n{done.stdout}"
+        self.transcript.append((line, done.stdout))
+
+    def edit(self, block: str) -> None:
+        instruction = re.match(r"# (Write|Add to) (\S+)\n", block)
+        assert instruction, f"the block does not say where it goes:\n{block}"
+        with (self.folder / instruction[2]).open("w" if instruction[1] == "Write" else "a") as file:
+            file.write(block)
+
+    def saw(self, command: str) -> str:
+        return next(output for line, output in self.transcript if command in line)
+
+
+@pytest.mark.skipif(bool(simulation.obstacle("acme")), reason="this torch is too old for the simulator")
+def test_the_page_works_from_top_to_bottom(tmp_path):
+    reader = Reader(tmp_path)
+    for language, block in re.findall(r"^```(sh|python)\n(.*?)^```", PAGE, re.DOTALL | re.MULTILINE):
+        if language == "python":
+            reader.edit(block)
+        else:
+            for line in block.splitlines():
+                reader.type(line)
+
+    assert "simulated" in reader.saw("omnihal check")
+    assert "simulated acme" in reader.saw("omnihal speak")
+    with wave.open(str(reader.folder / "hello.wav")) as audio:
+        assert audio.getnframes() > 0
+    assert "3 passed" in reader.saw("--only kernel/project/acme")  # One row for each dtype.
+    assert "2 passed, 2 skipped" in reader.saw("pytest")
+    assert not [line for line, output in reader.transcript if "falling back" in output]
+
+
+def first_column(heading: str) -> list[str]:
+    table = PAGE.split(f"\n| {heading} |")[1].split("\n\n")[0]
+    return [name for row in table.splitlines()[2:] for name in re.findall("`(.*?)`", row.split("|")[1])]
+
+
+def call(name, function, skip):
+    return f"{name}({', '.join(list(inspect.signature(function).parameters)[skip:])})"
+
+
+def test_the_table_of_members_is_the_platform():
+    platform = Platform()
+    members = {name: getattr(platform, name) for name in dir(platform) if not name.startswith("_")}
+    expected = [call(name, member, 0) if callable(member) else name for name, member in members.items()]
+    assert sorted(first_column("Member")) == sorted(expected)
+
+
+def test_the_table_of_ops_has_their_signatures():
+    assert first_column("Op") == [call(op.name, op.definition, int(op.fuses)) for op in OPS.values()]
+
+
+def test_the_table_of_kernel_fields_is_complete():
+    assert first_column("`Kernel` field") == [field.name for field in dataclasses.fields(Kernel)]
