@@ -80,12 +80,11 @@ CASES = (
     Case("mul", F32 + I64, lambda t: (t.x * t.y[0], t.x * 3)),
     Case("div", F32, lambda t: t.x / t.positive[:, :1]),
     Case("reciprocal", F32, lambda t: t.positive.reciprocal()),
-    Case("neg", F32, lambda t: -t.x, _SAMPLE),
     Case("abs", F32, lambda t: t.x.abs(), _SAMPLE),
     Case("clamp", FLOATS + I64 + I32, lambda t: (t.x.clamp(-1, 1), t.x.clamp(min=0), t.x.clamp(max=1))),
     Case("minimum", I64, lambda t: torch.minimum(t.x, t.y), _SAMPLE),
     Case("exp", F32, lambda t: t.x.exp()),
-    Case("log", F32, lambda t: t.positive.log(), _SAMPLE),
+    Case("log1p", F32, lambda t: t.positive.log1p(), _SAMPLE),
     Case("rsqrt", F32, lambda t: t.positive.rsqrt(), _NORMS),
     Case("sin", F32, lambda t: (t.x * 1000).sin()),  # RoPE's angles grow with the position.
     Case("cos", F32, lambda t: (t.x * 1000).cos()),

@@ -66,7 +66,8 @@ def noise_keys(draw: Draw, codebook: int) -> Tensor:
 def gumbel_noise(keys: Tensor, ids: Tensor) -> Tensor:
     """[rows, ids]. 23 bits keep the uniform value exact in float32, and strictly between 0 and 1."""
     uniform = ((_mix(keys[:, None] + ids * TOKEN_STEP) >> 9).float() + 0.5) * 2.0**-23
-    return -torch.log(-torch.log(uniform))
+    # -log(-log(u)), in a form that is as precise: MUSA cannot capture `log` before torch_musa 2.11.
+    return torch.log1p(-1 / torch.log1p(uniform - 1) - 1)
 
 
 def adjusted_logits(logits: Tensor, draw: Draw, penalty: Penalty | None, allowed: Tensor | None) -> Tensor:

@@ -49,7 +49,7 @@ def hidden_trip(name: str) -> Test | None:
 
     if name in ("mul", "mul_", "div", "div_"):
         return by_operand
-    if name in ("multinomial", "stft"):
+    if name in ("multinomial", "stft", "log", "log_"):
         return lambda *args, **kwargs: name
     return None
 
