@@ -26,6 +26,7 @@ from omnihal.platforms.interface import (
 
 # A device allows one capture at a time, and a wait for the whole device would break it.
 _capture_lock = threading.RLock()
+_capture_streams: dict[tuple[object, torch.device], Any] = {}
 
 
 class _Event(Event):
@@ -83,12 +84,19 @@ class Accelerator(Platform):
         self._module = getattr(torch, self.device_type)
         self._graph_class: Any = getattr(self._module, f"{self.device_type.upper()}Graph", None)
         self._has_streams = self._has("Stream", "Event", "stream", "current_stream")
-        self._capture_stream: Any = None
         self._pool: Any = None
         self._pool_graphs: weakref.WeakSet[_Graph] = weakref.WeakSet()
 
     def _has(self, *names: str) -> bool:
         return all(hasattr(self._module, name) for name in names)
+
+    @property
+    def _capture_stream(self) -> Any:
+        """One for the process, so that `stream` can keep clear of it."""
+        key = (self._module, self.device)
+        if key not in _capture_streams:
+            _capture_streams.setdefault(key, self._module.Stream(self.device))
+        return _capture_streams[key]
 
     @classmethod
     def probe(cls) -> Probe:
@@ -141,8 +149,6 @@ class Accelerator(Platform):
                 stack.callback(gc.enable)
             if not self._pool_graphs:  # A pool dies with its last graph.
                 self._pool = module.graph_pool_handle()
-            if self._capture_stream is None:
-                self._capture_stream = module.Stream(self.device)
             outer = module.current_stream(self.device)
             self._capture_stream.wait_stream(outer)
             recording = self._graph_class()
@@ -179,7 +185,12 @@ class Accelerator(Platform):
     def stream(self) -> Stream:
         if not self._has_streams:
             return super().stream()
-        return _Stream(self._module, self._module.Stream(self.device), is_current=False)
+        # torch hands streams out of a small pool, in turn. Work queued on the capture stream while another
+        # engine records would land in that engine's graph.
+        reserved, stream = self._capture_stream, self._module.Stream(self.device)
+        if stream == reserved:
+            stream = self._module.Stream(self.device)
+        return _Stream(self._module, stream, is_current=False)
 
     def current_stream(self) -> Stream:
         if not self._has_streams:
