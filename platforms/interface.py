@@ -1,11 +1,9 @@
 """The Platform: what a device can do. The base class works on any torch device."""
 
-import os
 import platform as host
 from collections.abc import Iterator, Sequence
 from contextlib import AbstractContextManager, ExitStack, contextmanager
 from dataclasses import dataclass
-from pathlib import Path
 from typing import ClassVar, Protocol
 
 import torch
@@ -15,6 +13,7 @@ from omnihal.platforms import simulation
 from omnihal.platforms.compiler import compiler_options
 from omnihal.platforms.errors import DeviceUnavailable, describe
 from omnihal.platforms.flags import hold_true_float32
+from omnihal.platforms.host_memory import host_memory
 from omnihal.platforms.kernel import FLOAT_DTYPES, Kernel
 
 
@@ -173,16 +172,7 @@ class Platform:
 
     def memory(self) -> Memory:
         """Free and total bytes. The default is the host's."""
-        return _host_memory()
+        return Memory(*host_memory())
 
     def release_memory(self) -> None:
         """Hands cached, unused memory back to the system."""
-
-
-def _host_memory() -> Memory:
-    total = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
-    try:
-        fields = dict(line.split(":", 1) for line in Path("/proc/meminfo").read_text().splitlines())
-        return Memory(int(fields["MemAvailable"].split()[0]) * 1024, total)
-    except (OSError, KeyError):
-        return Memory(total // 2, total)
