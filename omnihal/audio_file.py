@@ -16,7 +16,7 @@ FORMATS = (".wav", ".pcm")
 
 
 def check_audio_path(path: str | os.PathLike[str]) -> Path:
-    target = Path(path).expanduser()
+    target = Path(os.path.expanduser(path))
     if target.suffix.lower() not in FORMATS:
         raise InvalidRequest(
             f"cannot tell the format of {target}; end its name with one of: {', '.join(FORMATS)}"

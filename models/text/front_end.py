@@ -45,6 +45,8 @@ class TextFrontEnd:
         checks.known_options(options, TextOptions)
         max_tokens = options.get("max_tokens")
         ids = self._token_ids(prompt, max_context)
+        if not ids:
+            raise InvalidRequest("the prompt is empty once templated and tokenised; check its roles")
         check_tokens("the prompt", len(ids), max_context)
         tokens = np.array(
             [checks.integer("a token id", id, 0, self.blueprint.vocabulary - 1) for id in ids], np.int64
