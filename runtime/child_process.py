@@ -12,11 +12,12 @@ import sys
 import threading
 from contextlib import suppress
 from multiprocessing.connection import Connection
-from queue import SimpleQueue
 
+from omnihal.platforms.errors import describe
 from omnihal.platforms.registry import child_environment
 from omnihal.runtime.engine import Job
 from omnihal.runtime.errors import EngineError
+from omnihal.runtime.inbox import Inbox
 from omnihal.runtime.messages import Close, Command, Stopped
 from omnihal.runtime.worker import Send, work
 
@@ -25,17 +26,17 @@ log = logging.getLogger("omnihal")
 EXIT_SECONDS = 10
 
 
-def work_in_child(job: Job, inbox: SimpleQueue[Command], send: Send) -> None:
+def work_in_child(job: Job, inbox: Inbox, send: Send) -> None:
     """As `worker.work`, with the engine in a child."""
     try:
         child, connection = _start(job)
-    except OSError as error:
-        send(Stopped(EngineError(f"the worker process does not start: {error}")))
+    except Exception as error:
+        send(Stopped(EngineError(f"the worker process does not start: {describe(error)}")))
         return
     sender = threading.Thread(target=_forward, args=(job, inbox, connection), daemon=True)
     sender.start()
     last = None
-    with suppress(EOFError, OSError):
+    with suppress(Exception):  # Whatever breaks the connection, the callers must hear of it.
         while last is None:
             message = connection.recv()
             if isinstance(message, Stopped):
@@ -56,7 +57,7 @@ def work_in_child(job: Job, inbox: SimpleQueue[Command], send: Send) -> None:
 
 
 def _start(job: Job) -> tuple[subprocess.Popen[bytes], Connection]:
-    environment = {**os.environ, "PYTHONPATH": os.pathsep.join(sys.path), "PYTHONSAFEPATH": "1"}
+    environment = {**os.environ, "PYTHONPATH": os.pathsep.join(map(str, sys.path)), "PYTHONSAFEPATH": "1"}
     environment |= child_environment(job.settings.device, job.settings.simulate)
     ours, theirs = socket.socketpair()
     with ours, theirs:
@@ -72,7 +73,7 @@ def _start(job: Job) -> tuple[subprocess.Popen[bytes], Connection]:
         return child, Connection(ours.detach())
 
 
-def _forward(job: Job, inbox: SimpleQueue[Command], connection: Connection) -> None:
+def _forward(job: Job, inbox: Inbox, connection: Connection) -> None:
     message: Job | Command = job
     with suppress(OSError):
         connection.send(message)
@@ -93,7 +94,7 @@ class _Parent(logging.Handler):
     def emit(self, record: logging.LogRecord) -> None:
         self.send(logging.makeLogRecord({"levelno": record.levelno, "msg": record.getMessage()}))
 
-    def listen(self, inbox: SimpleQueue[Command]) -> None:
+    def listen(self, inbox: Inbox) -> None:
         with suppress(EOFError, OSError):
             while True:
                 inbox.put(self._connection.recv())
@@ -108,7 +109,7 @@ def _main(descriptor: int) -> None:
     parent = _Parent(connection)
     log.addHandler(parent)
     log.propagate = False
-    inbox: SimpleQueue[Command] = SimpleQueue()
+    inbox = Inbox()
     threading.Thread(target=parent.listen, args=(inbox,), daemon=True).start()
     work(job, inbox, parent.send, own_process=True)
 

@@ -2,6 +2,7 @@
 
 import copy
 import itertools
+import os
 import threading
 import weakref
 from collections.abc import Generator
@@ -12,10 +13,11 @@ from omnihal.platforms.errors import Error
 from omnihal.platforms.registry import needs_own_process
 from omnihal.runtime.child_process import work_in_child
 from omnihal.runtime.engine import Job
+from omnihal.runtime.errors import EngineError
+from omnihal.runtime.inbox import Inbox
 from omnihal.runtime.messages import (
     Cancel,
     Close,
-    Command,
     Failure,
     Inspect,
     Output,
@@ -38,8 +40,11 @@ class _Mailboxes:
     def __init__(self) -> None:
         self._boxes: dict[int, SimpleQueue[Reply]] = {}
         self._stopped: Stopped | None = None
+        self._process = os.getpid()
 
     def open(self, id: int) -> SimpleQueue[Reply]:
+        if os.getpid() != self._process:
+            raise EngineError("a model does not survive a fork; load it in the process that uses it")
         box = self._boxes[id] = SimpleQueue()
         if self._stopped:
             box.put(self._stopped)
@@ -65,9 +70,9 @@ def _receive(box: SimpleQueue[Reply]) -> Reply:
     return reply
 
 
-def _stop(inbox: SimpleQueue[Command], thread: threading.Thread) -> None:
+def _stop(inbox: Inbox, thread: threading.Thread) -> None:
     inbox.put(Close())
-    if thread is not threading.current_thread():
+    if thread.is_alive() and thread is not threading.current_thread():
         thread.join()
 
 
@@ -79,16 +84,16 @@ class Client:
             settings.worker == "auto"
             and (settings.changes_process or needs_own_process(settings.device, settings.simulate))
         )
-        self._inbox: SimpleQueue[Command] = SimpleQueue()
+        self._inbox = Inbox()
         self._mailboxes = _Mailboxes()
         self._ids = itertools.count(_START + 1)
         box = self._mailboxes.open(_START)
         host = work_in_child if in_child else partial(work, own_process=False)
         arguments = (job, self._inbox, self._mailboxes.deliver)
         thread = threading.Thread(target=host, args=arguments, name="omnihal engine", daemon=True)
-        thread.start()
         self.close = weakref.finalize(self, _stop, self._inbox, thread)
         try:
+            thread.start()
             ready = _receive(box)
         except BaseException:
             self._inbox.put(Close())

@@ -27,6 +27,11 @@ class _Stream:
     in_flight: int = 0
     finish_reason: FinishReason | None = None
 
+    @property
+    def is_awaited(self) -> bool:
+        """Only this stage stands between the caller and a first output: a first chunk, or a whole clip."""
+        return self.position == 0 if self.streamed else self.finish_reason is not None
+
     def ready_chunk(self) -> int | None:
         """A listener gets one frame at once, and then chunks that grow as its buffer does."""
         size = min(self.position + 1, CHUNK_FRAMES[-1]) if self.streamed else CHUNK_FRAMES[-1]
@@ -75,7 +80,7 @@ class DecoderStage:
             Offer(
                 [stream.id for stream in streams],
                 partial(self._launch, size, streams),
-                first=any(stream.streamed and stream.position == 0 for stream in streams),
+                first=any(stream.is_awaited for stream in streams),
             )
             for size, streams in groups.items()
         ]

@@ -13,7 +13,7 @@ from omnihal.platforms.ops.table import OpTable
 from omnihal.runtime.graph_registry import GraphRegistry, powers_of_two
 from omnihal.runtime.pipeline import StreamingDecoder
 from omnihal.runtime.rows import Ints
-from omnihal.runtime.snapshot_ring import Lease, StepOutput
+from omnihal.runtime.snapshot_ring import Lease, Place, StepOutput
 from omnihal.runtime.stage import Step, StepRunner
 from omnihal.runtime.step_inputs import Arrays, StepInputs, Tensors, padded
 
@@ -55,8 +55,8 @@ class DecoderSteps:
         """Seals the lease. It brings each piece's samples, [frames, samples]."""
         size = self._graphs.bucket(len(pieces), powers_of_two(1, self.max_streams(frames)))
         self.runner.run(lease, self._step(size, frames), pieces)
-        spans = [range(i * frames, i * frames + len(piece.frames)) for i, piece in enumerate(pieces)]
-        lease.seal([StepOutput(self._signal[: spans[-1].stop], "token")], spans)
+        places = [Place(i, range(i * frames, i * frames + len(p.frames))) for i, p in enumerate(pieces)]
+        lease.seal([StepOutput(self._signal[: places[-1].tokens.stop], "token")], places)
 
     def all_steps(self) -> Iterator[Step[Piece]]:
         for frames in reversed(CHUNK_FRAMES):

@@ -1,10 +1,10 @@
 """Runs a model's stages on one device. A plain object: its host calls `step` while it is `busy`."""
 
-import time
 from collections import deque
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
+from time import monotonic
 
 from omnihal.platforms import Platform, WorkerSettings
 from omnihal.platforms.errors import DeviceUnavailable
@@ -45,8 +45,13 @@ class _Launch:
 
 
 @contextmanager
-def open_engine(platform: Platform, job: Job, own_process: bool = False) -> Iterator["Engine"]:
-    """The one place that enters the execution mode. Use the engine inside, on this thread."""
+def open_engine(
+    platform: Platform, job: Job, own_process: bool = False, check_open: Callable[[], None] = lambda: None
+) -> Iterator["Engine"]:
+    """The one place that enters the execution mode. Use the engine inside, on this thread.
+
+    `check_open` is called all through a load or a warm-up, and raises to abandon it.
+    """
     settings = job.settings
     if settings.compile and not platform.info.compiles:
         raise DeviceUnavailable(f"torch.compile has no backend for {platform.info.name}; leave compile off")
@@ -54,7 +59,7 @@ def open_engine(platform: Platform, job: Job, own_process: bool = False) -> Iter
         settings.resolve_dtype(platform.info), settings.compile, settings.threads, own_process
     )
     with platform.configure_worker(0, worker), platform.execution_mode():
-        engine = Engine(platform, job)
+        engine = Engine(platform, job, check_open)
         try:
             yield engine
         finally:
@@ -66,7 +71,8 @@ def open_engine(platform: Platform, job: Job, own_process: bool = False) -> Iter
 
 
 class Engine:
-    def __init__(self, platform: Platform, job: Job) -> None:
+    def __init__(self, platform: Platform, job: Job, check_open: Callable[[], None]) -> None:
+        self._check_open = check_open
         settings, info = job.settings, platform.info
         dtype = settings.resolve_dtype(info)
         self._fallbacks = Fallbacks(settings.strict)
@@ -75,7 +81,7 @@ class Engine:
             Selector(platform, self._fallbacks, fused=fused, graphs=settings.graphs, compile=settings.compile)
         )
         self.graphs = GraphRegistry(platform, ops, self._fallbacks, settings.graphs)
-        loader = WeightLoader(job.checkpoint, dtype, platform.device, settings.random_weights)
+        loader = WeightLoader(job.checkpoint, dtype, platform.device, settings.random_weights, check_open)
         pipeline = job.blueprint.build(loader, ops, settings.max_batch)
 
         self._decoder, self._sample_rate = None, 1
@@ -126,7 +132,7 @@ class Engine:
         ):
             return self._resolve()
         if offers := [offer for stage in self._stages for offer in stage.offers()]:
-            return self._launch(self._urgency.choose(offers, time.monotonic()))
+            return self._launch(self._urgency.choose(offers, monotonic()))
         return self._resolve() if launches else []
 
     def settle(self) -> list[Output | Failure]:
@@ -137,6 +143,7 @@ class Engine:
         """Settles every kernel and captures every graph that a request can need. Call `settle` first."""
         for stage in self._stages:
             for step in stage.steps.all_steps():
+                self._check_open()
                 lease = self._ring.next()
                 try:
                     stage.steps.runner.warm_up(lease, step)
@@ -178,7 +185,7 @@ class Engine:
         return self._deliver(replies)
 
     def _deliver(self, replies: list[Output | Failure]) -> list[Output | Failure]:
-        now = time.monotonic()
+        now = monotonic()
         due: list[Output | Failure] = []
         for reply in replies:
             if isinstance(reply, Failure):

@@ -29,6 +29,8 @@ class Generation:
         self.pages: list[int] = []
         self.computed = 0
         """Rows whose keys and values are in the pages, once the launched steps have run."""
+        self.sound = 0
+        """Rows in the pages that an output has shown to hold no NaN. 0 until prefill's draw has landed."""
         self.pages_on_device = 0
         """How many of `pages` the slot table knows."""
 

@@ -20,8 +20,9 @@ class GeneratorStage:
         self._generations: dict[int, Generation] = {}
 
     def add(self, id: int, request: Request) -> None:
-        self._generations[id] = Generation(id, request, self.scheduler.limits.max_context)
-        self.scheduler.add(self._generations[id])
+        generation = Generation(id, request, self.scheduler.limits.max_context)
+        self.scheduler.add(generation)
+        self._generations[id] = generation
 
     def remove(self, id: int) -> None:
         if generation := self._generations.pop(id, None):
@@ -63,7 +64,7 @@ class GeneratorStage:
             self.remove(generation.id)
             message = f"the model gave {faults} logits that are NaN or infinite; try dtype float32"
             return Failure(generation.id, EngineError(message))
-        generation.outputs.append(output)
+        self.scheduler.accept(generation, output)
         reason: FinishReason | None = None
         if int(output[0]) in generation.request.stop_ids:
             reason = "stop"

@@ -18,12 +18,27 @@ from omnihal.runtime.sampler import Sampler, sampler_inputs
 from omnihal.runtime.scheduler import Chunk
 from omnihal.runtime.settings import Limits
 from omnihal.runtime.slot_table import SlotTable
-from omnihal.runtime.snapshot_ring import Lease, StepOutput
+from omnihal.runtime.snapshot_ring import Lease, Place, StepOutput
 from omnihal.runtime.stage import Step, StepRunner
 from omnihal.runtime.step_inputs import Arrays, StepInputs, Tensors, padded
 
 SMALLEST_PREFILL = 16
 SMALLEST_CONTEXT = 64
+MOST_PADDING = 4096
+"""Cache rows. Attending over this many costs about as much as reading the weights for another step."""
+
+
+def _by_length(batch: Sequence[Generation]) -> list[list[Generation]]:
+    """Splits a batch whose attention costs its longest context for each member, where that saves work."""
+    ordered = sorted(batch, key=lambda generation: -generation.computed)
+    groups = [[ordered[0]]]
+    for index, generation in enumerate(ordered[1:], 1):
+        longest = groups[-1][0].computed
+        saved = (longest - generation.computed) * (len(ordered) - index)
+        if saved > MOST_PADDING and longest > 2 * generation.computed:
+            groups.append([])
+        groups[-1].append(generation)
+    return groups
 
 
 class GeneratorSteps:
@@ -34,12 +49,10 @@ class GeneratorSteps:
         self._caches = attention.allocate(limits.pages + 1, limits.page_size)
         self._slots = SlotTable(shape, limits, device)
         self._hidden = torch.zeros(1, shape.hidden, dtype=attention.dtype, device=device)
-        self._results = torch.zeros(
-            limits.max_batch, shape.output_width + 1, dtype=torch.int64, device=device
-        )
         self._host_lengths: dict[int, list[int]] = defaultdict(list)  # By the number of sequences.
         self._batches = powers_of_two(1, limits.max_batch)
-        self._prefills = powers_of_two(SMALLEST_PREFILL, min(limits.prefill_chunk, limits.max_context))
+        smallest = SMALLEST_PREFILL if graphs.enabled else 1  # Eager steps have no padding.
+        self._prefills = powers_of_two(smallest, min(limits.prefill_chunk, limits.max_context))
         self._widths = powers_of_two(limits.pages_for(SMALLEST_CONTEXT), limits.table_width)
         largest = [
             self._prefill_inputs(max(limits.prefill_chunk, shape.longest_block), ()),
@@ -59,7 +72,7 @@ class GeneratorSteps:
         self.runner.run(lease, step, [chunk], capture=causal and rows in self._prefills)
         if chunk.is_last:
             self.runner.run(lease, self._first_draw_step(), [generation])
-            self._seal(lease, 1)
+            self._seal(lease, [generation])
         else:
             lease.seal()
 
@@ -67,11 +80,12 @@ class GeneratorSteps:
         """Seals the lease. It brings one row for each generation: the output, then its count of faults."""
         for generation in batch:
             self._slots.update(lease, generation)
-        size = self._graphs.bucket(len(batch), self._batches)
-        width = self._width(max(g.computed for g in batch) + 1, size, 1)
-        if not self.runner.run(lease, self._decode_step(size, width), batch):
-            self.eager_decode_steps += 1
-        self._seal(lease, len(batch))
+        for group in [batch] if self._follows_length(len(batch), 1) else _by_length(batch):
+            size = self._graphs.bucket(len(group), self._batches)
+            width = self._width(max(g.computed for g in group) + 1, size, 1)
+            if not self.runner.run(lease, self._decode_step(size, width), group):
+                self.eager_decode_steps += 1
+        self._seal(lease, batch)
 
     def all_steps(self) -> Iterator[Step[Any]]:
         """Every step that a causal request can need."""
@@ -84,13 +98,17 @@ class GeneratorSteps:
                 yield self._prefill_step(rows, width, causal=True)
         yield self._first_draw_step()
 
-    def _seal(self, lease: Lease, count: int) -> None:
-        lease.seal([StepOutput(self._results[:count], "request")], [range(i, i + 1) for i in range(count)])
+    def _seal(self, lease: Lease, batch: Sequence[Generation]) -> None:
+        lease.seal([StepOutput(self._slots.results, "request")], [Place(g.slot) for g in batch])
+
+    def _follows_length(self, sequences: int, rows: int, causal: bool = True) -> bool:
+        return self._ops.follows_length(
+            self._model.attention.spec(sequences, rows, self._limits.page_size, causal)
+        )
 
     def _width(self, context: int, sequences: int, rows: int, causal: bool = True) -> int:
         """The page table's width for a step. Reference attention costs in proportion to it."""
-        spec = self._model.attention.spec(sequences, rows, self._limits.page_size, causal)
-        if self._graphs.enabled and self._ops.follows_length(spec):
+        if self._follows_length(sequences, rows, causal) and self._graphs.enabled:
             return self._limits.table_width
         return self._graphs.bucket(self._limits.pages_for(context), self._widths)
 
@@ -108,7 +126,7 @@ class GeneratorSteps:
 
     def _decode_step(self, size: int, width: int) -> Step[Generation]:
         def work(inputs: Tensors) -> None:
-            rows = self._slots.last_output.index_select(0, inputs["slots"])
+            rows = self._slots.results[:, :-1].index_select(0, inputs["slots"])
             if self._model.shape.cue_width:
                 rows = torch.cat([inputs["cues"], rows], 1)
             self._choose(self._forward(rows, inputs, width), inputs)
@@ -124,8 +142,7 @@ class GeneratorSteps:
     def _choose(self, hidden: Tensor, inputs: Tensors) -> None:
         sampler = Sampler(self._ops, inputs, self._slots.seen)
         outputs = self._model.choose(hidden, sampler)
-        self._slots.last_output.index_copy_(0, inputs["slots"], outputs)
-        self._results[: len(outputs)].copy_(torch.cat([outputs, sampler.faults[:, None]], 1))
+        self._slots.results.index_copy_(0, inputs["slots"], torch.cat([outputs, sampler.faults[:, None]], 1))
 
     def _lengths(self, lengths: list[int], size: int) -> Arrays:
         array = padded(lengths, size, 1)

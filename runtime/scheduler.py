@@ -5,6 +5,7 @@ from dataclasses import dataclass
 
 from omnihal.runtime.generation import Generation
 from omnihal.runtime.page_pool import PagePool
+from omnihal.runtime.rows import Ints
 from omnihal.runtime.settings import Limits
 
 
@@ -59,6 +60,8 @@ class Scheduler:
         rows = generation.rows
         # The last row always runs, because the first output is drawn from it.
         shared = self.pool.match(generation.page_keys[: (len(rows) - 1) // size])
+        if len(shared) < (len(rows) - 1) // size and self._is_coming(generation.page_keys, len(shared)):
+            return None
         while not rows.can_cut(len(shared) * size):
             shared.pop()
         fresh = self.limits.pages_for(len(rows)) - len(shared)
@@ -70,6 +73,11 @@ class Scheduler:
         self.cached_rows += generation.computed
         self.running.append(self.waiting.popleft())
         return generation
+
+    def _is_coming(self, keys: list[bytes], index: int) -> bool:
+        """Whether a prefill in flight is about to publish this page."""
+        page = slice(index, index + 1)
+        return bool(keys) and any(not g.sound and g.page_keys[page] == keys[page] for g in self.running)
 
     def next_batch(self) -> list[Generation]:
         """The generations of the next decode step, each with a page for its new row."""
@@ -98,13 +106,23 @@ class Scheduler:
         generation.computed = chunk.end
         generation.in_flight += 1
         generation.drawn += chunk.is_last
-        self._publish(generation, chunk.start)
 
     def launched_batch(self, batch: list[Generation]) -> None:
         for generation in batch:
             generation.computed += 1
             generation.in_flight += 1
             generation.drawn += 1
+
+    def accept(self, generation: Generation, output: Ints) -> None:
+        """Takes an output drawn from finite logits.
+
+        Only that makes pages fit for reuse: one row's NaN spreads to the rows before it in its chunk.
+        """
+        prefilled = not generation.sound
+        generation.sound = len(generation.request.prompt) + len(generation.outputs)
+        generation.outputs.append(output)
+        if prefilled:
+            self._publish(generation)
 
     def landed(self, generation: Generation) -> None:
         generation.in_flight -= 1
@@ -118,17 +136,16 @@ class Scheduler:
         elif not generation.in_flight:
             self._release(generation)
 
-    def _publish(self, generation: Generation, start: int) -> None:
-        size = self.limits.page_size
-        for index in range(start // size, min(generation.computed // size, len(generation.page_keys))):
-            self.pool.publish(generation.pages[index], generation.page_keys[index])
+    def _publish(self, generation: Generation) -> None:
+        keys = generation.page_keys[: generation.sound // self.limits.page_size]
+        for page, key in zip(generation.pages, keys, strict=False):
+            self.pool.publish(page, key)
 
     def _release(self, generation: Generation) -> None:
-        prefilled = len(generation.rows)
         self._prepare(generation)
-        self._publish(generation, prefilled)
+        self._publish(generation)
         self.pool.release(generation.pages)
         self.free_slots.append(generation.slot)
         self.running.remove(generation)
         generation.pages, generation.slot = [], 0
-        generation.computed = generation.pages_on_device = 0
+        generation.computed = generation.sound = generation.pages_on_device = 0

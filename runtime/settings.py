@@ -1,5 +1,6 @@
 """What `load` was asked for, and the limits that follow from the model and the device."""
 
+import logging
 from dataclasses import dataclass, fields
 from typing import Any
 
@@ -9,7 +10,9 @@ from omnihal.platforms import PlatformInfo
 from omnihal.platforms.errors import DeviceUnavailable
 from omnihal.platforms.ops.selection import dtype_name
 from omnihal.runtime import checks
-from omnihal.runtime.errors import EngineError, InvalidRequest
+from omnihal.runtime.errors import InvalidRequest
+
+log = logging.getLogger("omnihal")
 
 DEFAULT_CONTEXT = 32_768
 TOKENS_PER_SLOT = 1024  # What the default KV pool holds for each running request.
@@ -109,8 +112,10 @@ def resolve_limits(
         wanted = max(context, settings.max_batch * min(context, TOKENS_PER_SLOT))
         tokens = max(min(wanted, free_bytes // 2 // token_bytes), settings.max_context or page_size)
     pages = -(-tokens // page_size)
+    if pages * page_size < (settings.max_context or 0):
+        log.warning("max_context is %d, as that is all that kv_tokens holds", pages * page_size)
     if (needed := (pages + 1) * page_size * token_bytes) > free_bytes:
-        raise EngineError(
+        raise InvalidRequest(
             f"a KV pool of {tokens} tokens needs {needed / 2**20:.0f} MiB, and the device has "
             f"{free_bytes / 2**20:.0f} MiB free; lower kv_tokens or max_context"
         )

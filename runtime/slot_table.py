@@ -16,7 +16,8 @@ class SlotTable:
     def __init__(self, shape: StepShape, limits: Limits, device: torch.device) -> None:
         slots = limits.max_batch + 1
         self.pages = torch.full((slots, limits.table_width), SPARE_PAGE, dtype=torch.int32, device=device)
-        self.last_output = torch.zeros(slots, shape.output_width, dtype=torch.int64, device=device)
+        self.results = torch.zeros(slots, shape.output_width + 1, dtype=torch.int64, device=device)
+        """The last output, and then its count of non-finite logits."""
         self.seen = torch.zeros(slots, shape.vocabulary, dtype=torch.bool, device=device)
 
     def update(self, lease: Lease, generation: Generation) -> None:

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Any, Literal
+from typing import Any, Literal, NamedTuple
 
 import torch
 from numpy.typing import NDArray
@@ -16,6 +16,13 @@ class StepOutput:
     tensor: Tensor
     axis: Literal["request", "token"]
     """What its first dimension counts, padding included."""
+
+
+class Place(NamedTuple):
+    """Where one request lies along each axis, without padding."""
+
+    request: int
+    tokens: range = range(0)
 
 
 class _Arena:
@@ -50,7 +57,7 @@ class Lease:
         self._snapshots = _Arena(lambda count, dtype: torch.empty(count, dtype=dtype, device=platform.device))
         self._computed, self._landed = platform.event(), platform.event()
         self._downloads: list[tuple[Tensor, str]] = []
-        self._spans: Sequence[range] = ()
+        self._places: Sequence[Place] = ()
 
     def upload(self, target: Tensor, values: NDArray[Any]) -> None:
         """Fills a contiguous, one-dimensional device tensor, in order with the device's work."""
@@ -58,8 +65,8 @@ class Lease:
         staged.numpy()[:] = values
         self._compute.copy(target, staged)
 
-    def seal(self, outputs: Sequence[StepOutput] = (), spans: Sequence[range] = ()) -> None:
-        """Ends the launch. `spans` has each request's tokens, without padding.
+    def seal(self, outputs: Sequence[StepOutput] = (), places: Sequence[Place] = ()) -> None:
+        """Ends the launch.
 
         The next replay overwrites the outputs, so they are snapshotted first. The slow copy to the host
         then runs beside that replay.
@@ -67,7 +74,7 @@ class Lease:
         snapshots = [self._piece(self._snapshots, output.tensor).copy_(output.tensor) for output in outputs]
         self._compute.record(self._computed)
         self._copies.wait(self._computed)
-        self._downloads, self._spans = [], spans
+        self._downloads, self._places = [], places
         for snapshot, output in zip(snapshots, outputs, strict=True):
             self._downloads.append((self._piece(self._pinned, snapshot), output.axis))
             self._copies.copy(self._downloads[-1][0], snapshot)
@@ -85,8 +92,8 @@ class Lease:
         self._landed.synchronize()
         arrays = [(tensor.numpy(), axis) for tensor, axis in self._downloads]
         results = [
-            [(a[index] if axis == "request" else a[span.start : span.stop]).copy() for a, axis in arrays]
-            for index, span in enumerate(self._spans)
+            [(a[row] if axis == "request" else a[tokens.start : tokens.stop]).copy() for a, axis in arrays]
+            for row, tokens in self._places
         ]
         self._pinned.reset()
         self._snapshots.reset()

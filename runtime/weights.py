@@ -2,7 +2,7 @@
 
 import math
 import zlib
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, field, replace
 from pathlib import PurePosixPath
@@ -83,6 +83,7 @@ class Weights:
     source: TensorSource
     dtype: torch.dtype
     device: torch.device
+    check_open: Callable[[], None]
     prefix: str = ""
     taken: set[str] = field(default_factory=set)
     unused: dict[str, str] = field(default_factory=dict)
@@ -92,6 +93,7 @@ class Weights:
         return replace(self, prefix=f"{self.prefix}{part}.")
 
     def take(self, name: str, *shape: int, dtype: torch.dtype | None = None) -> Tensor:
+        self.check_open()
         name, shapes = self.prefix + name, self.source.shapes
         if shapes is not None and name not in shapes:
             raise CheckpointError(f"the checkpoint lacks the tensor {name}")
@@ -119,12 +121,14 @@ class WeightLoader:
     dtype: torch.dtype
     device: torch.device
     random: bool = False
+    check_open: Callable[[], None] = lambda: None
+    """Called before each tensor. It raises to abandon the load."""
 
     @contextmanager
     def open(self, folder: str = "") -> Iterator[Weights]:
         """The weights in one folder of the checkpoint. Leaving fails if any is neither taken nor left."""
         with ExitStack() as stack:
-            weights = Weights(self.source(folder, stack), self.dtype, self.device)
+            weights = Weights(self.source(folder, stack), self.dtype, self.device, self.check_open)
             yield weights
             weights.check_all_accounted_for()
 

@@ -3,25 +3,35 @@
 import gc
 from collections.abc import Callable
 from contextlib import suppress
-from queue import SimpleQueue
 
 from omnihal.platforms import open_platform
 from omnihal.runtime.engine import Engine, Job, open_engine
 from omnihal.runtime.errors import EngineError, as_error
-from omnihal.runtime.messages import Cancel, Close, Command, Failure, Inspect, Reply, Report, Stopped, Submit
+from omnihal.runtime.inbox import CLOSED, Inbox
+from omnihal.runtime.messages import (
+    Cancel,
+    Close,
+    Failure,
+    Inspect,
+    Reply,
+    Report,
+    Request,
+    Stopped,
+    Submit,
+)
 
 Send = Callable[[Reply], None]
 
 
-def work(job: Job, inbox: SimpleQueue[Command], send: Send, own_process: bool) -> None:
+def work(job: Job, inbox: Inbox, send: Send, own_process: bool) -> None:
     """Sends `Ready`, serves until `Close`, and always ends by sending `Stopped`."""
     platform = None
     try:
         platform = open_platform(job.settings.device, job.settings.simulate)
-        with open_engine(platform, job, own_process) as engine:
+        with open_engine(platform, job, own_process, inbox.check_open) as engine:
             send(engine.ready)
             _serve(engine, inbox, send)
-        last = Stopped(EngineError("the model is closed"))
+        last = Stopped(EngineError(CLOSED))
     except BaseException as error:
         last = Stopped(as_error(error))
     if platform is not None:
@@ -31,12 +41,12 @@ def work(job: Job, inbox: SimpleQueue[Command], send: Send, own_process: bool) -
     send(last)
 
 
-def _serve(engine: Engine, inbox: SimpleQueue[Command], send: Send) -> None:
+def _serve(engine: Engine, inbox: Inbox, send: Send) -> None:
     while True:
         while not (engine.busy and inbox.empty()):
             match inbox.get():
                 case Submit(id, request):
-                    engine.submit(id, request)
+                    _submit(engine, id, request, send)
                 case Cancel(id):
                     engine.cancel(id)
                 case Inspect() as command:
@@ -45,6 +55,14 @@ def _serve(engine: Engine, inbox: SimpleQueue[Command], send: Send) -> None:
                     return
         for reply in engine.step():
             send(reply)
+
+
+def _submit(engine: Engine, id: int, request: Request, send: Send) -> None:
+    try:
+        engine.submit(id, request)
+    except Exception as error:
+        engine.cancel(id)
+        send(Failure(id, as_error(error)))
 
 
 def _inspect(engine: Engine, command: Inspect, send: Send) -> None:

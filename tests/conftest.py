@@ -6,6 +6,8 @@ from hypothesis import HealthCheck, settings
 
 from omnihal.platforms import WorkerSettings, open_platform
 
+pytest_plugins = ["tests.platforms.simulated"]
+
 settings.register_profile(
     "seeded", derandomize=True, deadline=None, database=None, suppress_health_check=list(HealthCheck)
 )

@@ -1,15 +1,21 @@
 """A model's end gives back what it took: flags, memory and its thread."""
 
 import gc
+import signal
 import subprocess
 import sys
 import threading
 
+import numpy as np
 import pytest
 import torch
 
 import omnihal
 from omnihal.platforms import open_platform
+from omnihal.runtime.inbox import Inbox
+from omnihal.runtime.messages import Request
+from omnihal.runtime.rows import Rows
+from omnihal.runtime.weights import RandomSource
 
 
 def test_close_fails_running_calls_and_restores_the_callers_flags(target):
@@ -54,3 +60,37 @@ def test_a_script_that_never_closes_its_model_exits_cleanly_and_imports_no_simul
     )
     done = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True, timeout=300)
     assert (done.returncode, done.stdout, done.stderr) == (0, "[]\n", "")
+
+
+def test_an_interrupted_load_reads_no_further_tensor(monkeypatch):
+    read, names, closing = RandomSource.read, [], threading.Event()
+    put = Inbox.put
+    monkeypatch.setattr(Inbox, "put", lambda *given: (put(*given), closing.set()))
+
+    def interrupt_and_read(self, name, *rest):
+        names.append(name)
+        signal.pthread_kill(threading.main_thread().ident, signal.SIGINT)
+        closing.wait(60)
+        return read(self, name, *rest)
+
+    monkeypatch.setattr(RandomSource, "read", interrupt_and_read)
+    before = set(threading.enumerate())
+    with pytest.raises(KeyboardInterrupt):
+        omnihal.load("tiny-text", device="cpu", random_weights=True)
+    for thread in set(threading.enumerate()) - before:
+        thread.join()
+    assert len(names) == 1
+
+
+def test_a_forked_process_gets_an_error_and_not_a_hang(monkeypatch):
+    with omnihal.load("tiny-text", device="cpu", random_weights=True) as model:
+        monkeypatch.setattr("os.getpid", lambda: -1)
+        with pytest.raises(omnihal.Error, match="does not survive a fork"):
+            model.generate("Hi")
+
+
+def test_a_request_that_the_engine_cannot_take_fails_alone():
+    with omnihal.load("tiny-text", device="cpu", random_weights=True) as model:
+        with pytest.raises(omnihal.Error, match="ValueError"):
+            next(model._client.stream(Request(Rows.causal(np.zeros((0, 1), np.int64)), 1)))
+        assert model.generate("Hi", max_tokens=1).finish_reason == "length"

@@ -18,7 +18,6 @@ from omnihal.runtime.generator_steps import GeneratorSteps
 from omnihal.runtime.graph_registry import GraphRegistry
 from omnihal.runtime.snapshot_ring import Lease
 from tests.platforms.conformance_rows import one_thread  # noqa: F401
-from tests.platforms.simulated import children  # noqa: F401
 
 MODEL, KERNEL = "model/text/float32/alone", "kernel/rms_norm/planted/float32"
 
@@ -99,7 +98,7 @@ def test_pinned_buffer_made_in_inference_mode(kit, monkeypatch):
     assert "is an inference tensor" in kit.failure("platform/allocate_pinned")
 
 
-def test_fused_kernel_used_for_a_dtype_that_it_refuses(children):  # noqa: F811
+def test_fused_kernel_used_for_a_dtype_that_it_refuses(children):
     """The switch holds for the life of a process, so this one takes a child."""
     control, claimed, ignored = children.run(f"""
         import dataclasses, pytest

@@ -14,8 +14,6 @@ from omnihal.platforms.fallbacks import Fallbacks
 from omnihal.platforms.ops import OPS
 from omnihal.platforms.ops.selection import Selector
 
-pytest_plugins = ["tests.platforms.simulated"]
-
 API = Path(__file__).resolve().parents[3] / "shared" / "reference" / "musa-api.json"
 
 CHOICES = """

@@ -8,8 +8,6 @@ import torch
 from omnihal.platforms import Platform, Plugin, Probe, open_platform, registry
 from omnihal.platforms.errors import DeviceUnavailable
 
-pytest_plugins = ["tests.platforms.simulated"]
-
 ACME = """
     from omnihal.platforms import Accelerator, Plugin
 

@@ -7,7 +7,6 @@ from contextlib import nullcontext, suppress
 import pytest
 import torch
 
-pytest_plugins = ["tests.platforms.simulated"]
 pytestmark = pytest.mark.usefixtures("new_graph")
 
 

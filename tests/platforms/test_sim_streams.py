@@ -5,7 +5,6 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 import torch
 
-pytest_plugins = ["tests.platforms.simulated"]
 pytestmark = pytest.mark.usefixtures("simulated")
 
 

@@ -8,7 +8,6 @@ import pytest
 import torch
 import torch.nn.functional as F
 
-pytest_plugins = ["tests.platforms.simulated"]
 pytestmark = pytest.mark.usefixtures("simulated")
 
 X = torch.randn(4, 8, generator=torch.Generator().manual_seed(0))

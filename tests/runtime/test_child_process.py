@@ -54,8 +54,10 @@ def test_a_childs_load_error_keeps_its_type(tmp_path, children):
     assert children[0].poll() is not None
 
 
-def test_a_dead_child_fails_running_and_later_calls(children):
+def test_a_dead_child_fails_running_and_later_calls(children, monkeypatch):
+    monkeypatch.setattr(sys, "path", [*sys.path, Path("not-a-string")])
     with omnihal.load(**TINY, worker="process") as model:
+        assert os.getpgid(children[0].pid) != os.getpgid(0)  # A terminal's Ctrl-C does not reach it.
         stream = model.stream_text("Hi")
         next(stream)
         children[0].kill()

@@ -16,6 +16,7 @@ from omnihal.runtime.engine import Engine
 from omnihal.runtime.generator_steps import GeneratorSteps
 from omnihal.runtime.graph_registry import GraphRegistry
 from omnihal.runtime.messages import Failure
+from omnihal.runtime.stage import StepRunner
 from tests.engines import drive
 
 pytestmark = pytest.mark.heavy
@@ -244,3 +245,23 @@ def test_an_eager_launch_never_waits_either(target, monkeypatch):
 
         monkeypatch.setattr(Engine, "_launch", launch_without_waits)
         assert driver.run(request)[0].finish_reason == "length"
+
+
+def test_a_request_that_overflows_leaves_no_page_for_those_that_share_its_prefix(target):
+    with drive("tiny-text", target) as driver:
+        driver.engine._generator.steps._model.embedding[0, 7].fill_(torch.inf)
+        bad, *others = (driver.request([*range(100, 140), last], max_tokens=1) for last in (7, 8, 9))
+        outputs = driver.run(bad, *others) + driver.run(*others)
+        assert [isinstance(output, Failure) for output in outputs] == [True, False, False, False, False]
+
+
+def test_short_requests_do_not_pay_for_a_long_one_beside_them(target, monkeypatch):
+    with drive("tiny-text", target, kernels="reference") as driver:
+        requests = [driver.request([n] * length, max_tokens=3) for n, length in enumerate([1000] + [4] * 7)]
+        expected = [tokens(driver.run(request))[0] for request in requests]
+        steps, run = [], StepRunner.run
+        monkeypatch.setattr(
+            StepRunner, "run", lambda *given, **more: (steps.append(given[3]), run(*given, **more))[1]
+        )
+        assert tokens(driver.run(*requests)) == expected
+    assert sorted({len(items) for items in steps}) == [1, 7]

@@ -92,7 +92,7 @@ class Machine(RuleBasedStateMachine):
     def land(self):
         for generation, token in self.launches.popleft() if self.launches else ():
             if token is not None and not generation.finished:
-                generation.outputs.append(np.array([token]))
+                self.scheduler.accept(generation, np.array([token]))
                 if len(generation.outputs) == generation.max_outputs:
                     self.finish(generation)
             self.scheduler.landed(generation)

@@ -1,7 +1,7 @@
 import numpy as np
 import torch
 
-from omnihal.runtime.snapshot_ring import SnapshotRing, StepOutput
+from omnihal.runtime.snapshot_ring import Place, SnapshotRing, StepOutput
 
 
 def test_outputs_survive_the_next_step_and_lose_their_padding(platform):
@@ -11,7 +11,10 @@ def test_outputs_survive_the_next_step_and_lose_their_padding(platform):
         leases.append(ring.next())
         leases[-1].upload(buffer, np.arange(8) + base)
         # Equal shapes, so only the declared axis can tell the two outputs apart.
-        leases[-1].seal([StepOutput(buffer, "request"), StepOutput(buffer, "token")], [range(3), range(4, 6)])
+        leases[-1].seal(
+            [StepOutput(buffer, "request"), StepOutput(buffer, "token")],
+            [Place(0, range(3)), Place(1, range(4, 6))],
+        )
     results = [[[part.tolist() for part in request] for request in lease.collect()] for lease in leases]
     assert results == [[[0, [0, 1, 2]], [1, [4, 5]]], [[100, [100, 101, 102]], [101, [104, 105]]]]
 
@@ -23,7 +26,7 @@ def test_staging_memory_grows_under_copies_in_flight_and_results_outlive_it(plat
         lease = ring.next()
         for buffer in buffers:
             lease.upload(buffer, np.full(len(buffer), value, np.float32))
-        lease.seal([StepOutput(buffer, "token") for buffer in buffers], [range(200_000)])
+        lease.seal([StepOutput(buffer, "token") for buffer in buffers], [Place(0, range(200_000))])
         kept += lease.collect()
     assert [[part.sum() for part in parts] for parts in kept] == [
         [10, 50_000, 200_000],
