@@ -175,9 +175,15 @@ def test_no_library_is_imported_until_paged_attention_is_asked_for(tmp_path, pyt
     assert output.splitlines() == ["()", "imported mate"]
 
 
-def choose_on_device(platform, monkeypatch, kernels, spec, graphs=True):
+@pytest.fixture
+def graphed(platform):
+    """Asks before a test pretends to have another card."""
     if not platform.info.graphs:
         pytest.skip("needs graphs")
+    return platform
+
+
+def choose_on_device(platform, monkeypatch, kernels, spec, graphs=True):
     plain = [replace(kernel, native=False) for kernel in kernels]
     monkeypatch.setattr(platform, "kernels", lambda op: plain)
     return Selector(platform, Fallbacks(), graphs=graphs).choose(PAGED_ATTENTION, spec)
@@ -185,17 +191,17 @@ def choose_on_device(platform, monkeypatch, kernels, spec, graphs=True):
 
 @each_release
 def test_a_release_replays_with_new_lengths(
-    platform, monkeypatch, offered, release, card, provider, page_size
+    graphed, monkeypatch, offered, release, card, provider, page_size
 ):
     spec = PREFILL._replace(page_size=page_size)
-    choice = choose_on_device(platform, monkeypatch, offered(card, release), spec)
+    choice = choose_on_device(graphed, monkeypatch, offered(card, release), spec)
     assert choice.provider == provider, choice.passed_over
 
 
-def test_a_read_on_the_host_is_usable_but_not_in_a_graph(platform, monkeypatch, offered):
+def test_a_read_on_the_host_is_usable_but_not_in_a_graph(graphed, monkeypatch, offered):
     kvcache = [kernel for kernel in offered(AMPERE, "FA2 main") if kernel.provider.endswith("kvcache")]
     spec = PREFILL._replace(page_size=256)
-    captured = choose_on_device(platform, monkeypatch, kvcache, spec)
+    captured = choose_on_device(graphed, monkeypatch, kvcache, spec)
     assert captured.kernel is None and "usable, but not in a graph" in captured.passed_over[0]
-    eager = choose_on_device(platform, monkeypatch, kvcache, spec, graphs=False)
+    eager = choose_on_device(graphed, monkeypatch, kvcache, spec, graphs=False)
     assert eager.provider == "flash-attn 2 kvcache"
