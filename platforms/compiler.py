@@ -3,7 +3,7 @@
 import functools
 import os
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 
 import torch
 
@@ -14,7 +14,10 @@ from omnihal.platforms.kernel import Kernel
 @contextmanager
 def compiler_options() -> Iterator[None]:
     """Changes the environment for good, so only a worker with a process of its own may enter it."""
-    os.environ.setdefault("TORCHINDUCTOR_CACHE_DIR", str(cache_folder() / "inductor"))
+    with suppress(OSError):  # With a read-only home, torch's temporary folder serves.
+        (folder := cache_folder() / "inductor").mkdir(parents=True, exist_ok=True)
+        if os.access(folder, os.W_OK):
+            os.environ.setdefault("TORCHINDUCTOR_CACHE_DIR", str(folder))
     from torch._dynamo import config as dynamo
     from torch._inductor import config as inductor
 

@@ -32,7 +32,10 @@ def triton_kernels(op: str, dependent_launch: bool = False) -> Sequence[Kernel]:
 
         module = importlib.import_module(f"{__name__}.{_MODULES[op]}")
     except Exception as error:  # A build for another torch or driver fails with errors of any type.
-        return (Kernel.absent(PROVIDER, f"triton does not import ({describe(error)})"),)
+        missing = isinstance(error, ModuleNotFoundError) and error.name == "triton"
+        return (
+            Kernel.absent(PROVIDER, "not installed" if missing else f"does not import ({describe(error)})"),
+        )
     kernel = Kernel(
         PROVIDER,
         partial(getattr(module, op), dependent=dependent_launch and _has_dependent_launch()),

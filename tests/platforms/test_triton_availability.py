@@ -23,7 +23,7 @@ def test_importing_the_platforms_does_not_import_triton():
 def test_without_triton_its_kernels_are_absent_and_the_interpreter_says_what_to_install(monkeypatch):
     monkeypatch.setitem(sys.modules, "triton", None)
     (kernel,) = triton_kernels("rms_norm")
-    assert "triton does not import" in kernel.declines(RowSpec(torch.float32, 1, 8))
+    assert "not installed" in kernel.declines(RowSpec(torch.float32, 1, 8))
     assert not probe("interpreter").usable
     assert "pip install" in probe("interpreter").reason
 
