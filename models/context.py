@@ -13,9 +13,9 @@ def check_characters(what: str, characters: int, max_context: int) -> None:
         )
 
 
-def check_tokens(what: str, tokens: int, max_context: int) -> None:
+def check_tokens(what: str, tokens: int, max_context: int, model_context: int) -> None:
     if tokens >= max_context:
+        remedy = "shorten it" + ", or raise max_context and kv_tokens" * (tokens < model_context)
         raise InvalidRequest(
-            f"{what} has {tokens} tokens, and the context of {max_context} must hold the output too; "
-            "shorten it, or raise max_context and kv_tokens"
+            f"{what} has {tokens} tokens, and the context of {max_context} must hold the output too; {remedy}"
         )

@@ -5,6 +5,7 @@ import os
 from omnihal.models import qwen3_tts, text
 from omnihal.models.config import Config
 from omnihal.runtime.checkpoint import Checkpoint
+from omnihal.runtime.errors import InvalidRequest
 
 FrontEnd = text.TextFrontEnd | qwen3_tts.SpeechFrontEnd
 
@@ -27,6 +28,10 @@ def built_in_size(model: str | os.PathLike[str]) -> str | None:
 def find_checkpoint(model: str | os.PathLike[str], random_weights: bool) -> Checkpoint:
     if random_weights and (name := built_in_size(model)):
         return Checkpoint(name, built_in=BUILT_IN_SIZES[name])
+    if built_in_size(model) and "/" not in os.fspath(model):
+        raise InvalidRequest(
+            f"{model} names only built-in sizes; set random_weights, or give a folder or owner/name"
+        )
     return Checkpoint.find(model)
 
 
@@ -37,3 +42,15 @@ def open_front_end(checkpoint: Checkpoint, random_weights: bool) -> FrontEnd:
     if kind not in _FRONT_ENDS:
         config.refuse("model_type", f"and omnihal runs: {', '.join(_FRONT_ENDS)}")
     return _FRONT_ENDS[kind](checkpoint, random_weights)
+
+
+def as_writer(front_end: FrontEnd) -> text.TextFrontEnd:
+    if not isinstance(front_end, text.TextFrontEnd):
+        raise InvalidRequest("this model speaks and does not write text; use speak")
+    return front_end
+
+
+def as_speaker(front_end: FrontEnd) -> qwen3_tts.SpeechFrontEnd:
+    if not isinstance(front_end, qwen3_tts.SpeechFrontEnd):
+        raise InvalidRequest("this model writes text and does not speak; use generate")
+    return front_end

@@ -16,11 +16,11 @@ FORMATS = (".wav", ".pcm")
 
 
 def check_audio_path(path: str | os.PathLike[str]) -> Path:
+    if not isinstance(path, str | os.PathLike):
+        raise InvalidRequest(f"the path must be a string or a Path, not {type(path).__name__}")
     target = Path(os.path.expanduser(path))
     if target.suffix.lower() not in FORMATS:
-        raise InvalidRequest(
-            f"cannot tell the format of {target}; end its name with one of: {', '.join(FORMATS)}"
-        )
+        raise InvalidRequest(f"cannot write the format of {target}; the formats are: {', '.join(FORMATS)}")
     if not os.path.isdir(target.parent):
         raise InvalidRequest(f"cannot write {target}: there is no folder {target.parent}")
     if os.path.isdir(target):

@@ -2,53 +2,27 @@
 
 from __future__ import annotations
 
-import logging
 import os
 from collections.abc import Generator
 from contextlib import closing
 from typing import TYPE_CHECKING, Any
 
-from omnihal.models.families import FrontEnd, find_checkpoint, open_front_end
+from omnihal.models.families import as_speaker, as_writer
 from omnihal.models.qwen3_tts import SpeechFrontEnd, SpeechOptions
 from omnihal.models.text import Prompt, TextFrontEnd, TextOptions
+from omnihal.plan import Plan
 from omnihal.platforms.ops.selection import dtype_name
-from omnihal.platforms.registry import check_device
 from omnihal.results import Speech, SpeechChunk, Text, TextChunk
-from omnihal.runtime.client import Client
-from omnihal.runtime.engine import Job
-from omnihal.runtime.errors import InvalidRequest
 from omnihal.runtime.messages import Request, Stats
 from omnihal.runtime.settings import Settings
 
 if TYPE_CHECKING:
     from typing_extensions import Unpack
 
-log = logging.getLogger("omnihal")
-
 
 def load(model: str | os.PathLike[str], **settings: Any) -> Model:
     """Loads a folder or a Hugging Face id. The settings are listed in docs/python.md."""
-    return Model(*start(model, Settings.parse(**settings)))
-
-
-def start(model: str | os.PathLike[str], settings: Settings) -> tuple[FrontEnd, Client]:
-    if not isinstance(model, str | os.PathLike):
-        raise InvalidRequest(f"the model must be a folder or a Hugging Face id, not {type(model).__name__}")
-    check_device(settings.device, settings.simulate)
-    checkpoint = find_checkpoint(model, settings.random_weights)
-    front_end = open_front_end(checkpoint, settings.random_weights)
-    if (settings.max_context or 0) > front_end.blueprint.max_context:
-        raise InvalidRequest(
-            f"max_context is {settings.max_context}, and the model's is {front_end.blueprint.max_context}"
-        )
-    if not settings.random_weights:
-        checkpoint = checkpoint.with_weights()  # Last, so that no mistake waits for gigabytes.
-    client = Client(Job(front_end.blueprint, checkpoint, settings))
-    if client.ready.platform.simulated:
-        log.warning(
-            "%s is simulated on the CPU: nothing here runs on its hardware", client.ready.platform.name
-        )
-    return front_end, client
+    return Model(Plan.make(model, Settings.parse(**settings)).download())
 
 
 class Model:
@@ -57,8 +31,10 @@ class Model:
     A stream checks its arguments at once and starts at the first `next`. Closing it cancels its request.
     """
 
-    def __init__(self, front_end: FrontEnd, client: Client) -> None:
-        self._front_end, self._client = front_end, client
+    def __init__(self, plan: Plan) -> None:
+        """Use `omnihal.load`."""
+        client = plan.start()
+        self._front_end, self._client = plan.front_end, client
         self.device = client.ready.platform.name
         self.simulated = client.ready.platform.simulated
         self.dtype = dtype_name(client.ready.dtype)
@@ -114,15 +90,11 @@ class Model:
 
     @property
     def _writer(self) -> TextFrontEnd:
-        if not isinstance(self._front_end, TextFrontEnd):
-            raise InvalidRequest("this model speaks and does not write text; use speak")
-        return self._front_end
+        return as_writer(self._front_end)
 
     @property
     def _speaker(self) -> SpeechFrontEnd:
-        if not isinstance(self._front_end, SpeechFrontEnd):
-            raise InvalidRequest("this model writes text and does not speak; use generate")
-        return self._front_end
+        return as_speaker(self._front_end)
 
     def _text_chunks(self, request: Request) -> Generator[TextChunk, None, None]:
         detokenizer = self._writer.detokenizer()

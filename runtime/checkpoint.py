@@ -3,6 +3,7 @@
 import json
 import os
 import re
+import textwrap
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 from pathlib import Path
@@ -36,12 +37,13 @@ class Checkpoint:
             raise CheckpointError(
                 f"there is no folder {name!r}, and it is not a Hugging Face id (owner/name)"
             )
-        return Checkpoint(name, _download(name, _CONFIG_FILES), from_hub=True)
+        return Checkpoint(name, _download(name, _CONFIG_FILES, quiet=True), from_hub=True)
 
     def with_weights(self) -> "Checkpoint":
-        if not self.from_hub:
+        if not self.from_hub or self.folder is None:
             return self
-        return replace(self, folder=_download(self.name, [*_CONFIG_FILES, "*.safetensors"]))
+        cached = any(self.folder.glob("*.safetensors"))  # Then there is probably no progress to show.
+        return replace(self, folder=_download(self.name, [*_CONFIG_FILES, "*.safetensors"], quiet=cached))
 
     def has(self, file: str) -> bool:
         return file in self.built_in or (self.folder is not None and (self.folder / file).is_file())
@@ -71,12 +73,26 @@ class Checkpoint:
         return document
 
 
-def _download(repository: str, wanted: list[str]) -> Path:
+def _download(repository: str, wanted: list[str], quiet: bool) -> Path:
     from huggingface_hub import snapshot_download
+    from huggingface_hub.utils import tqdm
+
+    class Silent(tqdm):
+        def __init__(self, *arguments: Any, **options: Any) -> None:
+            super().__init__(*arguments, **(options | {"disable": True}))
 
     try:
-        return Path(snapshot_download(repository, allow_patterns=wanted, ignore_patterns=_OTHER_RUNTIMES))
+        folder = snapshot_download(
+            repository,
+            allow_patterns=wanted,
+            ignore_patterns=_OTHER_RUNTIMES,
+            tqdm_class=Silent if quiet else None,
+        )
+    except PermissionError as error:
+        raise CheckpointError(f"cannot download {repository} into {error.filename}; set HF_HOME") from error
     except Exception as error:  # The hub's client raises its HTTP library's errors as well as its own.
         raise CheckpointError(
-            f"there is no folder {repository!r}, nor does it download from Hugging Face: {describe(error)}"
+            f"{repository!r} is no folder, and does not download from Hugging Face; check its name, your "
+            f"access and the network ({textwrap.shorten(describe(error), 120)})"
         ) from error
+    return Path(folder)

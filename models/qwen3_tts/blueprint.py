@@ -24,7 +24,8 @@ class SpeechBlueprint:
     def read(checkpoint: Checkpoint) -> "SpeechBlueprint":
         config = Config.read(checkpoint, "config.json")
         config.only("tokenizer_type", "qwen3_tts_tokenizer_12hz")
-        config.only("tts_model_type", "custom_voice")
+        if config.string("tts_model_type", "custom_voice") != "custom_voice":
+            config.refuse("tts_model_type", "which omnihal does not implement; use a CustomVoice checkpoint")
         section = config.section("talker_config")
         talker = TalkerConfig.read(section)
         codec = CodecConfig.read(Config.read(checkpoint, f"{CODEC_FOLDER}/config.json"))

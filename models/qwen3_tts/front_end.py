@@ -40,6 +40,7 @@ class SpeechFrontEnd:
         if not self.layout.voices:
             raise CheckpointError("config.json names no voice in talker_config.spk_id")
         self._takes_instructions = config.string("tts_model_size", "") != "0b6"
+        self._warned = False
         samplers = (
             read_sampler(generation, "do_sample", "", _DEFAULT_SAMPLING),
             read_sampler(generation, "subtalker_dosample", "subtalker_", _DEFAULT_SAMPLING),
@@ -64,7 +65,9 @@ class SpeechFrontEnd:
             instructions,
             text_first is None or checks.flag("non_streaming_mode", text_first),
         )
-        check_tokens("the text with its prompt", len(rows) + len(cues) - 1, max_context)
+        check_tokens(
+            "the text with its prompt", len(rows) + len(cues) - 1, max_context, self.blueprint.max_context
+        )
         if max(rows[:, 0].max(), cues.max()) >= talker.text_vocabulary:
             raise CheckpointError("the checkpoint's tokenizer gives ids that its text embedding lacks")
         frames = self._max_frames if max_frames is None else checks.integer("max_frames", max_frames, 1)
@@ -83,6 +86,8 @@ class SpeechFrontEnd:
         given = options.get("instructions")
         instructions = "" if given is None else checks.text("instructions", given).strip()
         if instructions and not self._takes_instructions:
-            log.warning("instructions are left out: the 0.6B CustomVoice model does not take any")
+            if not self._warned:
+                log.warning("instructions are left out: the 0.6B CustomVoice model does not take any")
+            self._warned = True
             return ""
         return instructions

@@ -47,7 +47,7 @@ class TextFrontEnd:
         ids = self._token_ids(prompt, max_context)
         if not ids:
             raise InvalidRequest("the prompt is empty once templated and tokenised; check its roles")
-        check_tokens("the prompt", len(ids), max_context)
+        check_tokens("the prompt", len(ids), max_context, self.blueprint.max_context)
         tokens = np.array(
             [checks.integer("a token id", id, 0, self.blueprint.vocabulary - 1) for id in ids], np.int64
         )
@@ -74,7 +74,7 @@ class TextFrontEnd:
         if self._tokenizer is None:
             raise InvalidRequest("this checkpoint has no tokenizer.json; give the prompt as token ids")
         turns = [{"role": "user", "content": prompt}] if isinstance(prompt, str) else prompt
-        check_tokens("the prompt", len(turns), max_context)
+        check_tokens("the prompt", len(turns), max_context, self.blueprint.max_context)
         messages = [_message(turn) for turn in turns]
         check_characters("the prompt", sum(len(text) for m in messages for text in m.values()), max_context)
         if self._template:

@@ -10,9 +10,9 @@ from typing import Any
 
 from omnihal.bench.bandwidth import read_bandwidth
 from omnihal.bench.requests import RequestMaker
-from omnihal.model import start
 from omnihal.models.families import built_in_size
 from omnihal.models.qwen3_tts import SpeechFrontEnd
+from omnihal.plan import Plan
 from omnihal.platforms import open_platform
 from omnihal.platforms.ops.selection import dtype_name
 from omnihal.runtime.client import Client
@@ -64,7 +64,9 @@ def run_benchmark(
     )
     settings = Settings.parse(**{**flags, "random_weights": random, "prefix_cache": False})
     settings = replace(settings, max_batch=max(settings.max_batch, *workload.batches))
-    front_end, client = start(model, settings)
+    plan = Plan.make(model, settings).download()
+    show(f"Loading {model}")
+    front_end, client = plan.front_end, plan.start()
     try:
         ready, speaks = client.ready, isinstance(front_end, SpeechFrontEnd)
         make = RequestMaker(front_end, workload.prompt_tokens, ready.limits.max_context)

@@ -48,6 +48,8 @@ def run(arguments: list[str] | None = None) -> int:
         elif isinstance(error, omnihal.Error):
             mistake = isinstance(error, omnihal.InvalidRequest | omnihal.DeviceUnavailable)
             message, status = str(error), MISTAKE if mistake else FAILURE
+        elif isinstance(error, OSError):  # Standard output on a full disk, say.
+            message, status = str(error), FAILURE
         else:
             raise
         print(f"omnihal: {message}", file=sys.stderr)

@@ -31,7 +31,7 @@ def bench(
     """Measure latency and throughput, with the share of the hardware's floor."""
     from omnihal.bench import Workload, run_benchmark
 
-    with progress(f"Loading {model}") as show:
+    with progress() as show:
         workload = Workload(tuple(batch or [1]), steps, prompt_tokens, repeats)
         result = run_benchmark(model, load.settings(), workload, show)
     if as_json:
@@ -47,7 +47,7 @@ def _print(result: "Result") -> None:
     print(f"first {'audio' if result.unit == 'frame' else 'token'}: {result.first_output_ms:.1f} ms")
     for row in result.batches:
         line = (
-            f"batch {row.batch}: {row.step_ms:.2f} ms a step ({row.share_of_floor:.0%} of the floor), "
+            f"batch {row.batch}: {row.step_ms:.2f} ms a step (floor: {row.share_of_floor:.0%} of that), "
             f"{row.per_second:.0f} {result.unit}s/s"
         )
         if row.times_real_time:

@@ -5,9 +5,12 @@ import functools
 import inspect
 from collections.abc import Callable
 from dataclasses import asdict, dataclass
-from typing import Annotated, Any
+from typing import TYPE_CHECKING, Annotated, Any
 
 from typer import Argument, Option
+
+if TYPE_CHECKING:
+    from omnihal.plan import Plan
 
 ModelArgument = Annotated[str, Argument(help="A checkpoint's folder, or a Hugging Face id.")]
 JsonFlag = Annotated[bool, Option("--json", help="Print JSON.")]
@@ -43,6 +46,12 @@ class LoadFlags(DeviceFlags):
     def settings(self) -> dict[str, Any]:
         own = {name: value for name, value in asdict(self).items() if name != "simulate_options"}
         return own | super().settings()
+
+    def plan(self, model: str) -> "Plan":
+        from omnihal.plan import Plan
+        from omnihal.runtime.settings import Settings
+
+        return Plan.make(model, Settings.parse(**self.settings()))
 
 
 @dataclass(frozen=True)

@@ -1,14 +1,15 @@
 """`omnihal generate`."""
 
 import sys
+from contextlib import ExitStack
 from dataclasses import asdict
-from typing import Annotated
+from itertools import chain
+from typing import Annotated, Any
 
 import typer
 
-import omnihal
 from omnihal.cli.flags import LoadFlags, ModelArgument, SamplingFlags
-from omnihal.cli.progress import progress
+from omnihal.cli.progress import FIRST_STEP, progress
 
 
 def generate(
@@ -19,12 +20,22 @@ def generate(
     max_tokens: Annotated[int | None, typer.Option(help="The most tokens to write.")] = None,
 ) -> None:
     """Answer a prompt, streaming the text to standard output."""
-    with progress(f"Loading {model}"):
-        loaded = omnihal.load(model, **load.settings())
-    with loaded:
-        for chunk in loaded.stream_text(prompt, max_tokens=max_tokens, **asdict(sampling)):
-            encoding = sys.stdout.encoding or "utf-8"
+    from omnihal.model import Model
+    from omnihal.models.families import as_writer
+
+    plan = load.plan(model)
+    options: Any = {"max_tokens": max_tokens, **asdict(sampling)}
+    as_writer(plan.front_end).request(
+        prompt, options, plan.max_context, streamed=True
+    )  # Before the download.
+    plan, encoding = plan.download(), sys.stdout.encoding or "utf-8"
+    with ExitStack() as stack:
+        with progress(f"Loading {model}") as show:
+            chunks = stack.enter_context(Model(plan)).stream_text(prompt, **options)
+            show(FIRST_STEP)
+            first = next(chunks)
+        for chunk in chain([first], chunks):
             print(chunk.text.encode(encoding, "replace").decode(encoding), end="", flush=True)
-        print()
+        print(flush=True)
     if chunk.finish_reason == "length":
         print("omnihal: stopped at the length limit", file=sys.stderr)

@@ -7,12 +7,22 @@ from contextlib import contextmanager
 from rich.console import Console
 from rich.text import Text
 
+FIRST_STEP = "Starting (kernels compile at their first use)"
+
 
 @contextmanager
-def progress(message: str) -> Iterator[Callable[[str], None]]:
-    """Gives a function that changes the message."""
-    if not sys.stderr.isatty():
-        yield lambda message: None
-        return
-    with Console(stderr=True).status(Text(message)) as status:
-        yield lambda message: status.update(Text(message))
+def progress(message: str | None = None) -> Iterator[Callable[[str], None]]:
+    """Gives a function that changes the message. Until there is one, a download may draw its own bars."""
+    status = Console(stderr=True).status("")
+
+    def show(message: str) -> None:
+        if sys.stderr.isatty():
+            status.update(Text(message))
+            status.start()
+
+    try:
+        if message:
+            show(message)
+        yield show
+    finally:
+        status.stop()

@@ -3,13 +3,12 @@
 import sys
 from dataclasses import asdict
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any
 
 import typer
 
-import omnihal
 from omnihal.cli.flags import LoadFlags, ModelArgument, SamplingFlags
-from omnihal.cli.progress import progress
+from omnihal.cli.progress import FIRST_STEP, progress
 from omnihal.cli.text_input import read_text
 
 
@@ -28,19 +27,24 @@ def speak(
 ) -> None:
     """Speak a text into an audio file."""
     from omnihal.audio_file import audio_writer, check_audio_path
+    from omnihal.model import Model
+    from omnihal.models.families import as_speaker
 
     check_audio_path(output)
-    text = read_text(text, file)
-    with progress(f"Loading {model}") as show, omnihal.load(model, **load.settings()) as loaded:
-        chunks = loaded.stream_speech(
-            text,
-            voice=voice,
-            language=language,
-            instructions=instructions,
-            non_streaming_mode=non_streaming_mode,
-            max_frames=max_frames,
-            **asdict(sampling),
-        )
+    text, plan = read_text(text, file), load.plan(model)
+    options: Any = {
+        "voice": voice,
+        "language": language,
+        "instructions": instructions,
+        "non_streaming_mode": non_streaming_mode,
+        "max_frames": max_frames,
+        **asdict(sampling),
+    }
+    as_speaker(plan.front_end).request(text, options, plan.max_context, streamed=True)  # Before the download.
+    plan = plan.download()
+    with progress(f"Loading {model}") as show, Model(plan) as loaded:
+        chunks = loaded.stream_speech(text, **options)
+        show(FIRST_STEP)
         seconds = 0.0
         with audio_writer(output, loaded.sample_rate) as write:
             for chunk in chunks:

@@ -18,6 +18,7 @@ from omnihal.platforms.ops import OPS
 from omnihal.platforms.registry import probe
 from omnihal.runtime.settings import Settings
 from tests.speech_cases import CASES, CUSTOM_VOICE, TOLERANCES, golden
+from tests.text_cases import SMOLLM, smollm_folder
 
 SPEAK = ["speak", str(CUSTOM_VOICE), "--device", "cpu", "--temperature", "0"]
 TINY = ["tiny-text", "--random-weights", "--device", "cpu"]
@@ -146,3 +147,18 @@ def test_bench_needs_no_download_and_runs_every_step(model, unit, capsys, monkey
     assert (result["weights"], result["unit"], result["stats"]["cached_tokens"]) == ("random", unit, 0)
     assert [row["batch"] for row in result["batches"]] == [1, 2]
     assert result["stats"]["eager_decode_steps"] >= 2 * 2 * 3
+
+
+@pytest.mark.parametrize(
+    "arguments", [[*SPEAK, "Hi", "--voice", "ryna", "-o", "a.wav"], ["generate", *TINY, ""]]
+)
+def test_a_bad_request_is_refused_before_the_weights_are_fetched(arguments, monkeypatch):
+    monkeypatch.setattr("omnihal.plan.Plan.download", lambda self: pytest.fail("it fetched the weights"))
+    assert run(arguments) == 2
+
+
+def test_a_cached_model_draws_no_download_bars():
+    smollm_folder()
+    script = f"import omnihal; omnihal.load({SMOLLM!r}, device='cpu').close()"
+    done = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True, check=True)
+    assert "%|" not in done.stderr

@@ -78,6 +78,7 @@ def test_closing_a_stream_cancels_its_request(writer):
         ([], {}, "the prompt is empty"),
         (None, {}, "the prompt must be a string"),
         ([1] * 4096, {}, "4096 tokens, and the context of 4096"),
+        ([1] * 50_000, {}, "shorten it$"),
         ([512], {}, "a token id must be an integer from 0 to 511"),
         (["Hi"], {}, "a token id must be an integer"),
         ([{"role": "user"}], {}, "'role' and 'content'"),
@@ -113,12 +114,13 @@ def test_the_wrong_kind_of_call_names_the_right_one(writer, speaker):
     ("model", "settings", "cause"),
     [
         ("./no/such/folder", {}, "there is no folder './no/such/folder'"),
+        ("tiny-text", {}, "set random_weights"),
         (CUSTOM_VOICE / "config.json", {}, "is a file; give the folder"),
         (CUSTOM_VOICE, {"device": "tpu"}, "unknown device 'tpu'.*cpu, cuda"),
         (CUSTOM_VOICE, {"device": "cpu:3"}, "there is no cpu:3"),
         (CUSTOM_VOICE, {"max_context": 10**6}, "the model's is 32768"),
     ],
-    ids=["path", "file", "device", "index", "context"],
+    ids=["path", "built-in", "file", "device", "index", "context"],
 )
 def test_a_bad_load_names_its_cause(model, settings, cause):
     with pytest.raises(omnihal.Error, match=cause):
@@ -138,6 +140,8 @@ def test_save_writes_an_exact_wav_and_never_spoils_a_file(speaker, tmp_path):
     assert (path.read_bytes(), list(tmp_path.iterdir())) == (saved, [path])
     with pytest.raises(omnihal.InvalidRequest, match=r"\.wav"):
         speech.save(tmp_path / "clip.txt")
+    with pytest.raises(omnihal.InvalidRequest, match="must be a string or a Path"):
+        speech.save(None)
 
 
 def test_no_mistake_waits_for_the_weights_to_download(monkeypatch):

@@ -1,0 +1,52 @@
+"""The steps of a load, cheapest first, so that no mistake waits for gigabytes."""
+
+import logging
+import os
+from dataclasses import dataclass, replace
+
+from omnihal.models.families import FrontEnd, find_checkpoint, open_front_end
+from omnihal.platforms.registry import check_device
+from omnihal.runtime.checkpoint import Checkpoint
+from omnihal.runtime.client import Client
+from omnihal.runtime.engine import Job
+from omnihal.runtime.errors import InvalidRequest
+from omnihal.runtime.settings import Settings
+
+log = logging.getLogger("omnihal")
+
+
+@dataclass(frozen=True)
+class Plan:
+    front_end: FrontEnd
+    checkpoint: Checkpoint
+    settings: Settings
+
+    @staticmethod
+    def make(model: str | os.PathLike[str], settings: Settings) -> "Plan":
+        """Checks the device, and everything of the model but its weights."""
+        if not isinstance(model, str | os.PathLike):
+            raise InvalidRequest(
+                f"the model must be a folder or a Hugging Face id, not {type(model).__name__}"
+            )
+        check_device(settings.device, settings.simulate)
+        checkpoint = find_checkpoint(model, settings.random_weights)
+        front_end = open_front_end(checkpoint, settings.random_weights)
+        if (settings.max_context or 0) > (longest := front_end.blueprint.max_context):
+            raise InvalidRequest(f"max_context is {settings.max_context}, and the model's is {longest}")
+        return Plan(front_end, checkpoint, settings)
+
+    @property
+    def max_context(self) -> int:
+        """No less than the engine's will be, for checking a request before the load."""
+        return self.settings.max_context or self.front_end.blueprint.max_context
+
+    def download(self) -> "Plan":
+        return (
+            self if self.settings.random_weights else replace(self, checkpoint=self.checkpoint.with_weights())
+        )
+
+    def start(self) -> Client:
+        client = Client(Job(self.front_end.blueprint, self.checkpoint, self.settings))
+        if (platform := client.ready.platform).simulated:
+            log.warning("%s is simulated on the CPU: nothing here runs on its hardware", platform.name)
+        return client
