@@ -79,7 +79,7 @@ def test_the_page_works_from_top_to_bottom(tmp_path):
     with wave.open(str(reader.folder / "hello.wav")) as audio:
         assert audio.getnframes() > 0
     assert "3 passed" in reader.saw("--only kernel/project/acme")  # One row for each dtype.
-    assert "2 passed, 2 skipped" in reader.saw("pytest")
+    assert "3 passed, 2 skipped" in reader.saw("pytest")
     assert not [line for line, output in reader.transcript if "falling back" in output]
 
 
