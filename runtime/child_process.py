@@ -6,15 +6,13 @@ however sudden, as the end of that socket.
 
 import logging
 import os
-import socket
 import subprocess
-import sys
 import threading
 from contextlib import suppress
 from multiprocessing.connection import Connection
 
 from omnihal.platforms.errors import describe
-from omnihal.platforms.registry import child_environment
+from omnihal.runtime.child_link import connect_to_parent, start_child
 from omnihal.runtime.engine import Job
 from omnihal.runtime.errors import EngineError
 from omnihal.runtime.inbox import Inbox
@@ -29,7 +27,9 @@ EXIT_SECONDS = 10
 def work_in_child(job: Job, inbox: Inbox, send: Send) -> None:
     """As `worker.work`, with the engine in a child."""
     try:
-        child, connection = _start(job)
+        # It prints to standard error, since the parent's standard output may be carrying its results.
+        program = ["-m", "omnihal.runtime.child_process"]
+        child, connection = start_child(program, job.settings.device, job.settings.simulate, output=2)
     except Exception as error:
         send(Stopped(EngineError(f"the worker process does not start: {describe(error)}")))
         return
@@ -54,23 +54,6 @@ def work_in_child(job: Job, inbox: Inbox, send: Send) -> None:
     sender.join()
     connection.close()
     send(last or Stopped(EngineError(f"the worker process ended unexpectedly, with status {status}")))
-
-
-def _start(job: Job) -> tuple[subprocess.Popen[bytes], Connection]:
-    environment = {**os.environ, "PYTHONPATH": os.pathsep.join(map(str, sys.path)), "PYTHONSAFEPATH": "1"}
-    environment |= child_environment(job.settings.device, job.settings.simulate)
-    ours, theirs = socket.socketpair()
-    with ours, theirs:
-        child = subprocess.Popen(
-            [sys.executable, "-m", "omnihal.runtime.child_process", str(theirs.fileno())],
-            stdin=subprocess.DEVNULL,
-            stdout=2,  # The parent's standard output may be carrying its results.
-            env=environment,
-            pass_fds=[theirs.fileno()],
-            start_new_session=True,  # Ctrl-C is for the parent, which then closes the model.
-        )
-        ours.setblocking(True)
-        return child, Connection(ours.detach())
 
 
 def _forward(job: Job, inbox: Inbox, connection: Connection) -> None:
@@ -101,10 +84,8 @@ class _Parent(logging.Handler):
         os._exit(1)  # At once, even in mid-load: the device's memory must not outlive the parent.
 
 
-def _main(descriptor: int) -> None:
-    os.set_inheritable(descriptor, False)
-    os.set_blocking(descriptor, True)
-    connection = Connection(descriptor)
+def _main() -> None:
+    connection = connect_to_parent()
     job = connection.recv()
     parent = _Parent(connection)
     log.addHandler(parent)
@@ -115,4 +96,4 @@ def _main(descriptor: int) -> None:
 
 
 if __name__ == "__main__":
-    _main(int(sys.argv[1]))
+    _main()

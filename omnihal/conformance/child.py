@@ -2,7 +2,6 @@
 
 import ctypes
 import faulthandler
-import os
 import signal
 import sys
 from contextlib import suppress
@@ -16,6 +15,7 @@ from omnihal.platforms import Platform, open_platform, simulation
 from omnihal.platforms.conformance import Row, platform_rows
 from omnihal.platforms.conformance.row import touch_device
 from omnihal.platforms.errors import DeviceUnavailable
+from omnihal.runtime.child_link import connect_to_parent
 
 _PR_SET_PDEATHSIG = 1
 
@@ -57,15 +57,13 @@ def _free_bytes(platform: Platform) -> int:
         return 0
 
 
-def _main(descriptor: int) -> None:
+def _main() -> None:
     if sys.platform == "linux":  # A hung kernel may hold the interpreter's lock, so no thread could do this.
         ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, int(signal.SIGKILL))
     faulthandler.enable(all_threads=False)
-    os.set_inheritable(descriptor, False)
-    os.set_blocking(descriptor, True)
     with suppress(EOFError, ConnectionError):
-        _serve(Connection(descriptor))
+        _serve(connect_to_parent())
 
 
 if __name__ == "__main__":
-    _main(int(sys.argv[1]))
+    _main()

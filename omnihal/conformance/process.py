@@ -3,16 +3,13 @@
 import os
 import re
 import signal
-import socket
 import subprocess
-import sys
 import tempfile
 import time
 from contextlib import suppress
-from multiprocessing.connection import Connection
 
 from omnihal.conformance.results import Entry, Opened, Outcome, Refused, Status, Target
-from omnihal.platforms.registry import child_environment
+from omnihal.runtime.child_link import start_child
 
 _EXIT_SECONDS = 10
 _TAIL_BYTES = 16_384
@@ -21,23 +18,14 @@ _TAIL_BYTES = 16_384
 class ChildProcess:
     def __init__(self, target: Target, threads: int, timeout: float) -> None:
         """Asks the child to open the platform. It ends with the calling thread, if not before."""
-        environment = {"OMP_NUM_THREADS": str(threads), **os.environ}
-        environment |= {"PYTHONPATH": os.pathsep.join(sys.path), "PYTHONSAFEPATH": "1"}
-        environment |= child_environment(target.device, target.simulate)
         self._output = tempfile.TemporaryFile()  # noqa: SIM115 (`stop` closes it)
-        ours, theirs = socket.socketpair()
-        with ours, theirs:
-            self._process = subprocess.Popen(
-                [sys.executable, "-u", "-m", "omnihal.conformance.child", str(theirs.fileno())],
-                stdin=subprocess.DEVNULL,
-                stdout=self._output,
-                stderr=subprocess.STDOUT,
-                env=environment,
-                pass_fds=[theirs.fileno()],
-                start_new_session=True,  # One signal then reaches the compilers that it starts.
-            )
-            ours.setblocking(True)
-            self.connection = Connection(ours.detach())
+        self._process, self.connection = start_child(
+            ["-u", "-m", "omnihal.conformance.child"],
+            target.device,
+            target.simulate,
+            self._output.fileno(),
+            defaults={"OMP_NUM_THREADS": str(threads)},
+        )
         self.entry: Entry | None = None
         """The row that it runs. None while it opens the platform."""
         self._ask(target, timeout)

@@ -1,0 +1,49 @@
+"""Starts a child that will open a device, joined to its parent by a socket pair that only the two hold."""
+
+import os
+import socket
+import subprocess
+import sys
+from collections.abc import Mapping, Sequence
+from multiprocessing.connection import Connection
+
+from omnihal.platforms.registry import child_environment
+
+
+def start_child(
+    arguments: Sequence[str],
+    device: str,
+    simulate: bool | str,
+    output: int,
+    defaults: Mapping[str, str] | None = None,
+) -> tuple[subprocess.Popen[bytes], Connection]:
+    """Runs this interpreter with `arguments`, importing what this process would.
+
+    All that the child prints goes to the descriptor `output`. `defaults` are variables for it to have
+    unless they are set already. It leads a process group, which a terminal's Ctrl-C does not reach, and
+    through which one signal reaches whatever it starts.
+    """
+    environment = {**(defaults or {}), **os.environ}
+    environment |= {"PYTHONPATH": os.pathsep.join(map(str, sys.path)), "PYTHONSAFEPATH": "1"}
+    environment |= child_environment(device, simulate)
+    ours, theirs = socket.socketpair()
+    with ours, theirs:
+        child = subprocess.Popen(
+            [sys.executable, *arguments, str(theirs.fileno())],
+            stdin=subprocess.DEVNULL,
+            stdout=output,
+            stderr=output,
+            env=environment,
+            pass_fds=[theirs.fileno()],
+            start_new_session=True,
+        )
+        ours.setblocking(True)
+        return child, Connection(ours.detach())
+
+
+def connect_to_parent() -> Connection:
+    """The child's end."""
+    descriptor = int(sys.argv[1])
+    os.set_inheritable(descriptor, False)
+    os.set_blocking(descriptor, True)
+    return Connection(descriptor)
