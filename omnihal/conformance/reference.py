@@ -8,7 +8,7 @@ from torch import Tensor
 
 from omnihal.models.families import find_checkpoint, open_front_end
 from omnihal.platforms import Kernel, Platform
-from omnihal.platforms.conformance.row import on_host
+from omnihal.platforms.ops.host_kernel import on_host
 from omnihal.platforms.ops.sampling import SAMPLE, Draw
 from omnihal.runtime.engine import Engine, Job, open_engine
 from omnihal.runtime.messages import Failure, Output, Request

@@ -13,12 +13,13 @@ import torch
 from torch import Tensor
 
 from omnihal.platforms.conformance.kernels import candidates, objection
-from omnihal.platforms.conformance.row import Row, Unsupported, on_host, require_close, working
+from omnihal.platforms.conformance.row import Row, Unsupported, require_close, working
 from omnihal.platforms.interface import Platform, PlatformInfo
 from omnihal.platforms.kernel import FLOAT_DTYPES, Kernel
 from omnihal.platforms.ops import OPS
 from omnihal.platforms.ops.attention import PAGED_ATTENTION, ROPE_STORE, SELF_ATTENTION, PagedSpec
 from omnihal.platforms.ops.convolution import CAUSAL_CONV, ConvSpec
+from omnihal.platforms.ops.host_kernel import on_host
 from omnihal.platforms.ops.op import Op, Runner, awkward
 from omnihal.platforms.ops.projection import EMBED, PROJECT, RMS_NORM, SWIGLU, Norm
 from omnihal.platforms.ops.random_tensors import RandomTensors

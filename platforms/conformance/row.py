@@ -3,7 +3,6 @@
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
-from typing import Any
 
 import torch
 from torch import Tensor
@@ -64,13 +63,6 @@ def require_close(actual: Tensor, expected: Tensor, subject: str, tolerance: flo
         compare(actual.to(HOST), expected.to(HOST), tolerance)
     except Disagreement as error:
         raise Failed(f"{subject}: {error}") from None
-
-
-def on_host(value: Any) -> Any:
-    """A copy of an op's nested arguments."""
-    if isinstance(value, tuple):
-        return getattr(value, "_make", tuple)(map(on_host, value))
-    return value.to(HOST, copy=True) if isinstance(value, Tensor) else value
 
 
 def ramp(start: int = 0) -> Tensor:

@@ -23,7 +23,7 @@ def is_host_kernel(kernel: Kernel) -> bool:
 
 def _run(name: str, *arguments: Any) -> Tensor:
     _report(name)
-    op, copies = OPS[name], _on_host(arguments)
+    op, copies = OPS[name], on_host(arguments)
     result = op.reference(*copies)
     for target, written in zip(op.writes(*arguments), op.writes(*copies), strict=True):
         target.copy_(written)
@@ -35,10 +35,11 @@ def _report(name: str) -> None:
     log.warning("this platform computes %s on the host", name)
 
 
-def _on_host(value: Any) -> Any:
+def on_host(value: Any) -> Any:
+    """A copy of an op's nested arguments."""
     if isinstance(value, Tensor):
         return value.to("cpu", copy=True)
     if isinstance(value, tuple):
-        items = [_on_host(item) for item in value]
+        items = [on_host(item) for item in value]
         return type(value)(*items) if hasattr(value, "_fields") else tuple(items)
     return value
