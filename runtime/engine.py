@@ -146,7 +146,7 @@ class Engine:
                 self._check_open()
                 lease = self._ring.next()
                 try:
-                    stage.steps.runner.warm_up(lease, step)
+                    stage.steps.runner.run(lease, step, ())
                 finally:
                     lease.seal()
                     lease.collect()

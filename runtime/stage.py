@@ -43,14 +43,8 @@ class StepRunner:
     def __init__(self, graphs: GraphRegistry, inputs: StepInputs) -> None:
         self._graphs, self._inputs = graphs, inputs
 
-    def warm_up(self, lease: Lease, step: Step[Any]) -> None:
-        tensors = self._inputs.load(lease, step.inputs(()))
-        if self._graphs.wants(step.name):
-            self._graphs.capture(step.name, lambda: step.work(tensors()))
-        self._graphs.run(step.name, lambda: step.work(tensors()))
-
     def run(self, lease: Lease, step: Step[Item], items: Sequence[Item], capture: bool = True) -> bool:
-        """True if it ran as a graph."""
+        """True if it ran as a graph. With no items it is a warm-up, which touches only the spare slot."""
         if capture and self._graphs.wants(step.name):
             blank = self._inputs.load(lease, step.inputs(()))
             self._graphs.capture(step.name, lambda: step.work(blank()))
