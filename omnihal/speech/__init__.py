@@ -1,0 +1,1 @@
+"""What stands between a caller and the engine for speech: parts of a text, references and saved voices."""
