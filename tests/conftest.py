@@ -23,6 +23,8 @@ def pytest_addoption(parser):
 def pytest_configure(config):
     config.addinivalue_line("markers", "device: uses the platform under test (set by the `target` fixture)")
     config.addinivalue_line("markers", "heavy: too much arithmetic for Triton's interpreter")
+    config.addinivalue_line("markers", "browser: drives the Chromium on PATH")
+    config.addinivalue_line("markers", "cluster: starts a local Ray cluster")
 
 
 @pytest.hookimpl(tryfirst=True)
