@@ -6,9 +6,10 @@ from typing import TYPE_CHECKING, Any
 if TYPE_CHECKING:
     from omnihal.model import Model, load
     from omnihal.platforms.errors import DeviceUnavailable, Error
-    from omnihal.results import Speech, SpeechChunk, Text, TextChunk
     from omnihal.runtime.errors import CheckpointError, InvalidRequest
     from omnihal.runtime.messages import Stats
+    from omnihal.speech.results import Speech, SpeechChunk
+    from omnihal.text.results import Text, TextChunk
 
 __version__ = "0.1.0"
 
@@ -30,7 +31,8 @@ __all__ = [
 _HOMES = {
     "omnihal.model": ("Model", "load"),
     "omnihal.platforms.errors": ("DeviceUnavailable", "Error"),
-    "omnihal.results": ("Speech", "SpeechChunk", "Text", "TextChunk"),
+    "omnihal.speech.results": ("Speech", "SpeechChunk"),
+    "omnihal.text.results": ("Text", "TextChunk"),
     "omnihal.runtime.errors": ("CheckpointError", "InvalidRequest"),
     "omnihal.runtime.messages": ("Stats",),
 }

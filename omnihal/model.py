@@ -9,12 +9,14 @@ from typing import TYPE_CHECKING, Any
 
 from omnihal.models.families import as_speaker, as_writer
 from omnihal.models.qwen3_tts import SpeechFrontEnd, SpeechOptions
-from omnihal.models.text import Prompt, TextFrontEnd, TextOptions
+from omnihal.models.text import Prompt, TextOptions
 from omnihal.plan import Plan
 from omnihal.platforms.ops.selection import dtype_name
-from omnihal.results import Speech, SpeechChunk, Text, TextChunk
 from omnihal.runtime.messages import Request, Stats
 from omnihal.runtime.settings import Settings
+from omnihal.speech.results import Speech, SpeechChunk
+from omnihal.text.results import Text, TextChunk
+from omnihal.text.writer import Writer
 
 if TYPE_CHECKING:
     from typing_extensions import Unpack
@@ -59,12 +61,10 @@ class Model:
 
     def generate(self, prompt: Prompt, **options: Unpack[TextOptions]) -> Text:
         """`prompt` is one user turn, a list of chat messages, or a list of token ids."""
-        (whole,) = self._text_chunks(self._writer.request(prompt, options, self.max_context, streamed=False))
-        assert whole.finish_reason is not None
-        return Text(whole.text, whole.token_ids, whole.finish_reason)
+        return self._writer.write(prompt, options)
 
     def stream_text(self, prompt: Prompt, **options: Unpack[TextOptions]) -> Generator[TextChunk, None, None]:
-        return self._text_chunks(self._writer.request(prompt, options, self.max_context, streamed=True))
+        return self._writer.stream(prompt, options, streamed=True)
 
     def speak(self, text: str, **options: Unpack[SpeechOptions]) -> Speech:
         (whole,) = self._speech_chunks(self._speaker.request(text, options, self.max_context, streamed=False))
@@ -89,21 +89,12 @@ class Model:
         return self._speaker.blueprint.codec.sample_rate
 
     @property
-    def _writer(self) -> TextFrontEnd:
-        return as_writer(self._front_end)
+    def _writer(self) -> Writer:
+        return Writer(as_writer(self._front_end), self._client)
 
     @property
     def _speaker(self) -> SpeechFrontEnd:
         return as_speaker(self._front_end)
-
-    def _text_chunks(self, request: Request) -> Generator[TextChunk, None, None]:
-        detokenizer = self._writer.detokenizer()
-        with closing(self._client.stream(request)) as outputs:
-            for output in outputs:
-                ids, reason = output.ids[:, 0].tolist(), output.finish_reason
-                yield TextChunk(
-                    detokenizer.add(ids[:-1] if reason == "stop" else ids, bool(reason)), ids, reason
-                )
 
     def _speech_chunks(self, request: Request) -> Generator[SpeechChunk, None, None]:
         with closing(self._client.stream(request)) as outputs:

@@ -1,7 +1,7 @@
 """The streaming decoder stage: gathers each request's frames into chunks, and batches equal chunks."""
 
 from collections import defaultdict
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
@@ -20,9 +20,13 @@ from omnihal.runtime.stage import Offer, Resolve
 class _Stream:
     id: int
     streamed: bool
-    frames: list[Ints] = field(default_factory=list)
-    """Those that are not launched yet."""
+    frames: list[Ints]
+    """The primer's, and then the outputs."""
+    primer: int
     position: int = 0
+    """Frames that the slot's state has taken in."""
+    voiced: int = 0
+    """Outputs whose signal has been launched. The frames before them only build the state."""
     slot: int = 0
     in_flight: int = 0
     finish_reason: FinishReason | None = None
@@ -30,16 +34,25 @@ class _Stream:
     @property
     def is_awaited(self) -> bool:
         """Only this stage stands between the caller and a first output: a first chunk, or a whole clip."""
-        return self.position == 0 if self.streamed else self.finish_reason is not None
+        return self.voiced == 0 if self.streamed else self.finish_reason is not None
+
+    @property
+    def pending(self) -> int:
+        return len(self.frames) - self.primer - self.voiced
+
+    @property
+    def behind(self) -> int:
+        """Frames to take in silently before the next signal."""
+        return self.primer + self.voiced - self.position
 
     def ready_chunk(self) -> int | None:
         """A listener gets one frame at once, and then chunks that grow as its buffer does."""
-        size = min(self.position + 1, CHUNK_FRAMES[-1]) if self.streamed else CHUNK_FRAMES[-1]
-        if len(self.frames) >= size:
-            return size
-        if self.frames and self.finish_reason:
-            return next(size for size in CHUNK_FRAMES if size >= len(self.frames))
-        return None
+        size = min(self.voiced + 1, CHUNK_FRAMES[-1]) if self.streamed else CHUNK_FRAMES[-1]
+        if self.pending < (1 if self.finish_reason else size):
+            return None
+        if self.behind:
+            return max(size for size in CHUNK_FRAMES if size <= self.behind)
+        return min(chunk for chunk in CHUNK_FRAMES if chunk >= min(size, self.pending))
 
 
 class DecoderStage:
@@ -50,8 +63,20 @@ class DecoderStage:
         self.free_slots = list(range(steps.slots, 0, -1))
         self._streams: dict[int, _Stream] = {}
 
-    def add(self, id: int, streamed: bool) -> None:
-        self._streams[id] = _Stream(id, streamed)
+    def add(self, id: int, streamed: bool, primer: Ints | None) -> None:
+        frames = [] if primer is None else list(primer)
+        self._streams[id] = _Stream(id, streamed, frames, len(frames))
+
+    @property
+    def is_crowded(self) -> bool:
+        return not self.free_slots and any(not s.slot and s.ready_chunk() for s in self._streams.values())
+
+    def set_aside(self, id: int) -> None:
+        """Takes an idle stream's slot. Its state is built again from its frames when it goes on."""
+        stream = self._streams.get(id)
+        if stream and stream.slot and not stream.ready_chunk():
+            self.free_slots.append(stream.slot)
+            stream.slot = stream.position = 0
 
     def remove(self, id: int) -> None:
         stream = self._streams.pop(id, None)
@@ -86,21 +111,24 @@ class DecoderStage:
         ]
 
     def _launch(self, size: int, streams: list[_Stream], lease: Lease) -> Resolve:
-        pieces = [Piece(stream.slot, stream.position, np.stack(stream.frames[:size])) for stream in streams]
+        pieces = [
+            Piece(s.slot, s.position, np.stack(s.frames[s.position : s.position + size])) for s in streams
+        ]
         self.steps.decode(lease, size, pieces)
-        for stream in streams:
-            del stream.frames[:size]
-            stream.position += size
+        audible = [None if stream.behind else piece for stream, piece in zip(streams, pieces, strict=True)]
+        for stream, piece in zip(streams, pieces, strict=True):
+            stream.voiced += 0 if stream.behind else len(piece.frames)
+            stream.position += len(piece.frames)
             stream.in_flight += 1
-        return partial(self._resolve, streams, pieces)
+        return partial(self._resolve, streams, audible)
 
     def _resolve(
-        self, streams: list[_Stream], pieces: list[Piece], results: list[list[NDArray[Any]]]
+        self, streams: list[_Stream], pieces: list[Piece | None], results: list[list[NDArray[Any]]]
     ) -> list[Output | Failure]:
         replies: list[Output | Failure] = []
         for stream, piece, (signal,) in zip(streams, pieces, results, strict=True):
             stream.in_flight -= 1
-            if stream.id not in self._streams:
+            if piece is None or stream.id not in self._streams:
                 continue
             if np.isfinite(signal).all():
                 replies.append(Output(stream.id, piece.frames, signal.reshape(-1), self._end(stream)))
@@ -110,7 +138,7 @@ class DecoderStage:
         return replies
 
     def _end(self, stream: _Stream) -> FinishReason | None:
-        if stream.finish_reason is None or stream.frames or stream.in_flight:
+        if stream.finish_reason is None or stream.pending or stream.in_flight:
             return None
         self.remove(stream.id)
         return stream.finish_reason

@@ -1,31 +1,37 @@
 """Runs a model's stages on one device. A plain object: its host calls `step` while it is `busy`."""
 
-from collections import deque
-from collections.abc import Callable, Iterator
+from collections import Counter, deque
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
+from functools import partial
 from time import monotonic
 
 from omnihal.platforms import Platform, WorkerSettings
 from omnihal.platforms.errors import DeviceUnavailable
 from omnihal.platforms.fallbacks import Fallbacks
-from omnihal.platforms.ops.selection import Selector
+from omnihal.platforms.ops.selection import Selector, dtype_name
 from omnihal.platforms.ops.table import OpTable
 from omnihal.runtime.checkpoint import Checkpoint
 from omnihal.runtime.decoder_stage import DecoderStage
 from omnihal.runtime.decoder_steps import DecoderSteps
+from omnihal.runtime.encoder_stage import EncoderStage
 from omnihal.runtime.errors import as_error
 from omnihal.runtime.generator_stage import GeneratorStage
 from omnihal.runtime.generator_steps import GeneratorSteps
 from omnihal.runtime.graph_registry import GraphRegistry
-from omnihal.runtime.messages import Failure, Output, Ready, Request, Stats
+from omnihal.runtime.messages import Encoded, Failure, Feed, KernelUse, Output, Ready, Request, Result, Stats
 from omnihal.runtime.pipeline import Blueprint
 from omnihal.runtime.scheduler import Scheduler
 from omnihal.runtime.settings import Settings, resolve_limits
 from omnihal.runtime.snapshot_ring import Lease, SnapshotRing
 from omnihal.runtime.stage import Offer, Resolve
+from omnihal.runtime.step_inputs import Arrays
 from omnihal.runtime.urgency import Urgency
 from omnihal.runtime.weights import WeightLoader
+
+PAUSE_SECONDS = 2.0
+"""How long a live request may go unfed before it gives way to requests that wait."""
 
 
 @dataclass(frozen=True)
@@ -77,9 +83,10 @@ class Engine:
         dtype = settings.resolve_dtype(info)
         self._fallbacks = Fallbacks(settings.strict)
         fused = settings.kernels == "auto"
-        ops = OpTable(
-            Selector(platform, self._fallbacks, fused=fused, graphs=settings.graphs, compile=settings.compile)
+        self._selector = Selector(
+            platform, self._fallbacks, fused=fused, graphs=settings.graphs, compile=settings.compile
         )
+        ops, free_at_first = OpTable(self._selector), platform.memory().free
         self.graphs = GraphRegistry(platform, ops, self._fallbacks, settings.graphs)
         loader = WeightLoader(job.checkpoint, dtype, platform.device, settings.random_weights, check_open)
         pipeline = job.blueprint.build(loader, ops, settings.max_batch)
@@ -91,65 +98,104 @@ class Engine:
         attention = pipeline.generator.attention
         page_size = ops.page_size(attention.spec())
         platform.release_memory()
+        memory = platform.memory()
+        allowance = settings.allowance(memory.total, taken=free_at_first - memory.free)
         limits = resolve_limits(
-            settings, job.blueprint.max_context, page_size, attention.token_bytes, platform.memory().free
+            settings, job.blueprint.max_context, page_size, attention.token_bytes, memory.free, allowance
         )
         self._generator = GeneratorStage(
             GeneratorSteps(pipeline.generator, ops, self.graphs, limits),
             Scheduler(limits, settings.prefix_cache),
         )
-        self._stages = [stage for stage in (self._decoder, self._generator) if stage]  # Drain before filling.
+        self._encoder = EncoderStage(pipeline.encoder, platform.device) if pipeline.encoder else None
+        stages = (self._decoder, self._generator, self._encoder)  # Drain before filling.
+        self._stages = [stage for stage in stages if stage]
         self._ring = SnapshotRing(platform, depth=2 if settings.overlap else 1)
         self._in_flight: deque[_Launch] = deque()
         self._requests: dict[int, Request] = {}
+        self._encoding: set[int] = set()
+        self._fed_at: dict[int, float] = {}  # Of live requests.
+        self._stalled = False
         self._gathered: dict[int, list[Output]] = {}  # Of requests that are not streamed.
         self._urgency = Urgency()
         self.ready = Ready(info, dtype, limits)
 
     @property
     def busy(self) -> bool:
-        return bool(self._requests or self._in_flight)
+        """False also while every request is paused."""
+        return bool(self._requests or self._encoding or self._in_flight) and not self._stalled
+
+    @property
+    def rest(self) -> float | None:
+        """How long the host may wait for a command before the next `step`. None is for ever."""
+        return 0 if self.busy else PAUSE_SECONDS / 4 if self._requests else None
 
     def submit(self, id: int, request: Request) -> None:
         """The prompt must be shorter than `max_context`."""
-        self._requests[id] = request
+        self._requests[id], self._stalled = request, False
         self._generator.add(id, request)
+        if request.live:
+            self._fed_at[id] = monotonic()
         if request.decode and self._decoder:
-            self._decoder.add(id, request.streamed)
+            self._decoder.add(id, request.streamed, request.primer)
+
+    def feed(self, feed: Feed) -> None:
+        if self._fed_at.pop(feed.id, None) is None:  # It has ended.
+            return
+        if feed.max_outputs is None:
+            self._fed_at[feed.id] = monotonic()
+        self._generator.feed(feed)
+        self._stalled = False
+
+    def encode(self, id: int, inputs: Arrays) -> None:
+        assert self._encoder is not None
+        self._encoder.add(id, inputs)
+        self._encoding.add(id)
+        self._stalled = False
 
     def cancel(self, id: int) -> None:
+        self._stalled = False
         self._requests.pop(id, None)
+        self._encoding.discard(id)
+        self._fed_at.pop(id, None)
         self._gathered.pop(id, None)
         self._urgency.forget(id)
         for stage in self._stages:
             stage.remove(id)
 
-    def step(self) -> list[Output | Failure]:
+    def step(self) -> list[Result]:
         """Makes one launch, or resolves the oldest. With overlap, step N + 1 starts before step N is read."""
         launches = self._in_flight
         if launches and (
             len(launches) == self._ring.depth or launches[-1].hurry or launches[0].lease.has_landed()
         ):
             return self._resolve()
-        if offers := [offer for stage in self._stages for offer in stage.offers()]:
+        if self._fed_at:
+            self._set_paused_aside()
+        offers = [offer for stage in self._stages for offer in stage.offers()]
+        self._stalled = not offers and not launches
+        if offers:
             return self._launch(self._urgency.choose(offers, monotonic()))
         return self._resolve() if launches else []
 
-    def settle(self) -> list[Output | Failure]:
+    def settle(self) -> list[Result]:
         """Resolves every launch in flight."""
         return [reply for _ in range(len(self._in_flight)) for reply in self._resolve()]
 
     def warm_up(self) -> None:
         """Settles every kernel and captures every graph that a request can need. Call `settle` first."""
-        for stage in self._stages:
-            for step in stage.steps.all_steps():
-                self._check_open()
-                lease = self._ring.next()
-                try:
-                    stage.steps.runner.run(lease, step, ())
-                finally:
-                    lease.seal()
-                    lease.collect()
+        graphed = [stage.steps for stage in (self._decoder, self._generator) if stage]
+        runs: list[Callable[[Lease], object]] = [
+            partial(steps.runner.run, step=step, items=()) for steps in graphed for step in steps.all_steps()
+        ]
+        for run in [*runs, self._encoder.warm_up] if self._encoder else runs:
+            self._check_open()
+            lease = self._ring.next()
+            try:
+                run(lease)
+            finally:
+                lease.seal()
+                lease.collect()
 
     def stats(self) -> Stats:
         scheduler = self._generator.scheduler
@@ -161,9 +207,25 @@ class Engine:
             total_pages=scheduler.pool.total,
             cached_tokens=scheduler.cached_rows,
             fallbacks=tuple(map(str, self._fallbacks.all())),
+            running=len(self._requests) - len(scheduler.waiting),
+            waiting=len(scheduler.waiting),
         )
 
-    def _launch(self, offer: Offer) -> list[Output | Failure]:
+    def kernels(self) -> tuple[KernelUse, ...]:
+        uses = Counter(
+            (choice.op.name, dtype_name(choice.spec.dtype), choice.provider, "; ".join(choice.passed_over))
+            for choice in self._selector.choices.values()
+        )
+        return tuple(KernelUse(*use, shapes) for use, shapes in sorted(uses.items()))
+
+    def _set_paused_aside(self) -> None:
+        if not (self._generator.scheduler.next_waiting or (self._decoder and self._decoder.is_crowded)):
+            return
+        for id, fed_at in self._fed_at.items():
+            if monotonic() - fed_at >= PAUSE_SECONDS and self._generator.set_aside(id) and self._decoder:
+                self._decoder.set_aside(id)
+
+    def _launch(self, offer: Offer) -> list[Result]:
         lease = self._ring.next()
         try:
             self._in_flight.append(_Launch(lease, offer.launch(lease), offer.hurry))
@@ -173,9 +235,9 @@ class Engine:
             return self._deliver([Failure(id, as_error(error)) for id in offer.ids])
         return []
 
-    def _resolve(self) -> list[Output | Failure]:
+    def _resolve(self) -> list[Result]:
         launch = self._in_flight.popleft()
-        replies: list[Output | Failure] = []
+        replies: list[Result] = []
         for reply in launch.resolve(launch.lease.collect()):
             if isinstance(reply, Output) and reply.signal is None and self._requests[reply.id].decode:
                 assert self._decoder is not None
@@ -184,11 +246,11 @@ class Engine:
                 replies.append(reply)
         return self._deliver(replies)
 
-    def _deliver(self, replies: list[Output | Failure]) -> list[Output | Failure]:
+    def _deliver(self, replies: Sequence[Result]) -> list[Result]:
         now = monotonic()
-        due: list[Output | Failure] = []
+        due: list[Result] = []
         for reply in replies:
-            if isinstance(reply, Failure):
+            if isinstance(reply, Failure | Encoded):
                 due.append(reply)
                 self.cancel(reply.id)
             elif reply.finish_reason:

@@ -17,6 +17,10 @@ class EngineError(Error):
     """The device or the worker failed."""
 
 
+class Cancelled(Error):
+    """The stream was stopped from another thread."""
+
+
 def as_error(error: BaseException) -> Error:
     """What a caller sees of a failure in the engine: one of our errors, holding no device memory."""
     cause: BaseException | None = error

@@ -12,6 +12,7 @@ class Generation:
     def __init__(self, id: int, request: Request, max_context: int) -> None:
         self.id, self.request = id, request
         self.max_outputs = min(request.max_outputs, max_context - len(request.prompt))
+        self._cues, self._live = request.cues, request.live
         # Hashed, so that neighbouring seeds give unrelated noise.
         self.seed = int.from_bytes(hashlib.blake2b(b"%d" % request.seed, digest_size=4).digest(), "little")
         self.first_position = request.prompt.next_position
@@ -38,12 +39,22 @@ class Generation:
     def prefilling(self) -> bool:
         return self.computed < len(self.rows)
 
+    @property
+    def paused(self) -> bool:
+        """Its next row's cue has yet to come."""
+        return self._live and self.drawn > len(self._cues)
+
+    def feed(self, cues: Ints, max_outputs: int | None) -> None:
+        self._cues = np.concatenate([self._cues, cues])
+        if max_outputs is not None:
+            self._live, self.max_outputs = False, min(self.max_outputs, max_outputs)
+
     def cue(self, output: int) -> Ints:
-        cues = self.request.cues
-        return cues[min(output, len(cues) - 1)]
+        return self._cues[min(output, len(self._cues) - 1)]
 
     def known_rows(self) -> Rows:
-        if not self.outputs:
+        outputs = self.outputs[: len(self._cues)] if self._live else self.outputs
+        if not outputs:
             return self.request.prompt
-        cues = np.stack([self.cue(index) for index in range(len(self.outputs))])
-        return self.request.prompt.extended(np.concatenate([cues, np.stack(self.outputs)], axis=1))
+        cues = np.stack([self.cue(index) for index in range(len(outputs))])
+        return self.request.prompt.extended(np.concatenate([cues, np.stack(outputs)], axis=1))

@@ -8,7 +8,7 @@ from numpy.typing import NDArray
 from omnihal.runtime.errors import EngineError
 from omnihal.runtime.generation import Generation
 from omnihal.runtime.generator_steps import GeneratorSteps
-from omnihal.runtime.messages import Failure, FinishReason, Output, Request
+from omnihal.runtime.messages import Failure, Feed, FinishReason, Output, Request
 from omnihal.runtime.scheduler import Chunk, Scheduler
 from omnihal.runtime.snapshot_ring import Lease
 from omnihal.runtime.stage import Offer, Resolve
@@ -23,6 +23,19 @@ class GeneratorStage:
         generation = Generation(id, request, self.scheduler.limits.max_context)
         self.scheduler.add(generation)
         self._generations[id] = generation
+
+    def feed(self, feed: Feed) -> None:
+        if generation := self._generations.get(feed.id):
+            self.scheduler.feed(generation, feed.cues, feed.max_outputs)
+
+    def set_aside(self, id: int) -> bool:
+        """Takes a paused generation's slot and pages. False if it is not paused."""
+        generation = self._generations.get(id)
+        if generation is None or not generation.paused or generation.in_flight:
+            return False
+        if generation.slot:
+            self.scheduler.preempt(generation)
+        return True
 
     def remove(self, id: int) -> None:
         if generation := self._generations.pop(id, None):

@@ -114,7 +114,10 @@ class GeneratorSteps:
 
     def _prefill_step(self, rows: int, width: int, causal: bool) -> Step[Chunk]:
         def work(inputs: Tensors) -> None:
-            hidden = self._forward(inputs["rows"], inputs, width, None if causal else inputs["visible"].int())
+            x = self._model.embed(inputs["rows"])
+            if self._model.shape.vectors:
+                x = x + inputs["vectors"].to(x.dtype).index_select(0, inputs["vector_of"])
+            hidden = self._forward(x, inputs, width, None if causal else inputs["visible"].int())
             self._hidden.copy_(hidden[-1:])
 
         name = f"prefill of {rows} {'causal' if causal else 'mixed'} rows over {width} pages"
@@ -129,15 +132,15 @@ class GeneratorSteps:
             rows = self._slots.results[:, :-1].index_select(0, inputs["slots"])
             if self._model.shape.cue_width:
                 rows = torch.cat([inputs["cues"], rows], 1)
-            self._choose(self._forward(rows, inputs, width), inputs)
+            self._choose(self._forward(self._model.embed(rows), inputs, width), inputs)
 
         return Step(f"decode of {size} over {width} pages", partial(self._decode_inputs, size), work)
 
-    def _forward(self, rows: Tensor, inputs: Tensors, width: int, visible: Tensor | None = None) -> Tensor:
+    def _forward(self, x: Tensor, inputs: Tensors, width: int, visible: Tensor | None = None) -> Tensor:
         table = self._slots.pages[:, :width].index_select(0, inputs["slots"])
         host_lengths = self._host_lengths[len(table)]
         batch = PagedBatch(table, inputs["lengths"].int(), inputs["write_at"], host_lengths, visible)
-        return self._model.forward(rows, inputs["positions"], self._caches, batch)
+        return self._model.forward(x, inputs["positions"], self._caches, batch)
 
     def _choose(self, hidden: Tensor, inputs: Tensors) -> None:
         sampler = Sampler(self._ops, inputs, self._slots.seen)
@@ -158,6 +161,9 @@ class GeneratorSteps:
             "visible": np.ones(size, np.int64),
             "slots": padded([chunk.generation.slot for chunk in chunks], 1),
         }
+        if shape.vectors:  # Vector 0 is zero, for the rows that have none.
+            arrays["vectors"] = np.zeros((min(size, shape.vectors) + 1, shape.hidden), np.float32)
+            arrays["vector_of"] = np.zeros(size, np.int64)
         for chunk in chunks:
             rows, index = chunk.generation.rows, np.arange(chunk.start, chunk.end)
             real = slice(size - len(index), None)
@@ -165,6 +171,8 @@ class GeneratorSteps:
             arrays["positions"][real] = rows.positions[index]
             arrays["write_at"][real] = np.array(chunk.generation.pages)[index // page] * page + index % page
             arrays["visible"][real] = rows.last_visible[index] + 1
+            for number, row in enumerate((row for row in rows.vectors if chunk.start <= row < chunk.end), 1):
+                arrays["vectors"][number], arrays["vector_of"][row - chunk.end] = rows.vectors[row], number
         return arrays | self._lengths([chunk.end for chunk in chunks], 1)
 
     def _decode_inputs(self, size: int, batch: Sequence[Generation]) -> Arrays:

@@ -1,6 +1,6 @@
 """The commands that wait for a worker."""
 
-from queue import SimpleQueue
+from queue import Empty, SimpleQueue
 
 from omnihal.runtime.errors import EngineError
 from omnihal.runtime.messages import Close, Command
@@ -23,8 +23,13 @@ class Inbox:
     def get(self) -> Command:
         return self._queue.get()
 
-    def empty(self) -> bool:
-        return self._queue.empty()
+    def poll(self, seconds: float | None) -> Command | None:
+        if seconds == 0 and self._queue.empty():
+            return None
+        try:
+            return self._queue.get(timeout=seconds)
+        except Empty:
+            return None
 
     def check_open(self) -> None:
         if self._closing:

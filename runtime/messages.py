@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field
-from typing import Literal
+from typing import Any, Literal
 
 import numpy as np
 import torch
@@ -40,8 +40,12 @@ class Request:
     """The model is told to rule out its stop until there are this many outputs."""
     cues: Ints = field(default_factory=lambda: np.zeros((1, 0), np.int64))
     """The input row after output t is cues[t] followed by that output. The last cue repeats."""
+    live: bool = False
+    """More cues will come, by `Feed`. Until the last has, the generation pauses where they run out."""
     decode: bool = False
     """The outputs go on to the streaming decoder."""
+    primer: Ints | None = None
+    """Frames that the decoder takes before the outputs, and whose signal is dropped."""
     streamed: bool = False
     """Someone takes the result as it comes, so it must keep pace. Otherwise it comes as one `Output`."""
 
@@ -63,9 +67,18 @@ class Output:
 
 
 @dataclass(frozen=True)
+class Encoded:
+    id: int
+    outputs: dict[str, NDArray[Any]]
+
+
+@dataclass(frozen=True)
 class Failure:
     id: int
     error: Error
+
+
+Result = Output | Encoded | Failure
 
 
 @dataclass(frozen=True)
@@ -81,12 +94,42 @@ class Stats:
     """Prompt rows that came from the prefix cache."""
     fallbacks: tuple[str, ...]
     """Each kernel or graph that failed, with the cause."""
+    running: int
+    waiting: int
+    """Requests that wait for a slot or for pages. Each part of a long text is one."""
+
+
+@dataclass(frozen=True)
+class KernelUse:
+    op: str
+    dtype: str
+    kernel: str
+    reason: str
+    """Why the candidates that rank higher were passed over."""
+    shapes: int
+    """How many shapes it was chosen for."""
 
 
 @dataclass(frozen=True)
 class Submit:
     id: int
     request: Request
+
+
+@dataclass(frozen=True)
+class Feed:
+    """More cues for a live request."""
+
+    id: int
+    cues: Ints
+    max_outputs: int | None = None
+    """Given with the last cues, and no less than the number of cues before them plus one."""
+
+
+@dataclass(frozen=True)
+class Encode:
+    id: int
+    inputs: dict[str, NDArray[np.float32]]
 
 
 @dataclass(frozen=True)
@@ -118,6 +161,7 @@ class Ready:
 class Report:
     id: int
     stats: Stats
+    kernels: tuple[KernelUse, ...]
 
 
 @dataclass(frozen=True)
@@ -127,5 +171,5 @@ class Stopped:
     error: Error
 
 
-Command = Submit | Cancel | Inspect | Close
-Reply = Ready | Output | Failure | Report | Stopped
+Command = Submit | Feed | Encode | Cancel | Inspect | Close
+Reply = Ready | Result | Report | Stopped

@@ -1,6 +1,6 @@
 """What the engine needs from a model: a short pipeline of stages whose kinds it knows."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Protocol
 
@@ -12,6 +12,7 @@ from omnihal.platforms.ops.op import bucket
 from omnihal.platforms.ops.paged_batch import KVCache, PagedBatch
 from omnihal.platforms.ops.table import OpTable
 from omnihal.runtime.sampler import Sampler
+from omnihal.runtime.step_inputs import Arrays
 from omnihal.runtime.weights import WeightLoader
 
 
@@ -56,18 +57,21 @@ class StepShape:
     axes: int = 1
     longest_block: int = 1
     """The most rows that a bidirectional block of a prompt can have."""
+    vectors: int = 0
+    """The most rows of a prompt that carry a vector."""
 
 
 class Autoregressive(Protocol):
-    """Both methods must be safe to capture: no reads to the host, and no shapes that depend on values."""
+    """Its methods must be safe to capture: no reads to the host, and no shapes that depend on values."""
 
     attention: AttentionShape
     shape: StepShape
 
-    def forward(
-        self, inputs: Tensor, positions: Tensor, caches: Sequence[KVCache], batch: PagedBatch
-    ) -> Tensor:
-        """Hidden states [tokens, hidden], from inputs [tokens, width] and positions [tokens, axes]."""
+    def embed(self, inputs: Tensor) -> Tensor:
+        """[tokens, hidden], from inputs [tokens, width]."""
+
+    def forward(self, x: Tensor, positions: Tensor, caches: Sequence[KVCache], batch: PagedBatch) -> Tensor:
+        """Hidden states [tokens, hidden], from embedded rows and their positions [tokens, axes]."""
 
     def choose(self, hidden: Tensor, sampler: Sampler) -> Tensor:
         """Outputs, int64 [sequences, output_width], from each sequence's last hidden state."""
@@ -94,9 +98,18 @@ class StreamingDecoder(Protocol):
 
 
 @dataclass(frozen=True)
+class Encoder:
+    encode: Callable[[Mapping[str, Tensor]], dict[str, Tensor]]
+    """Takes float32 tensors of any size. It must not wait for the device."""
+    example: Arrays
+    """Inputs to warm up with."""
+
+
+@dataclass(frozen=True)
 class Pipeline:
     generator: Autoregressive
     decoder: StreamingDecoder | None = None
+    encoder: Encoder | None = None
 
 
 class Blueprint(Protocol):

@@ -1,7 +1,8 @@
 """A prompt as rows of the model's input, which need not be tokens."""
 
 import hashlib
-from dataclasses import dataclass
+from collections.abc import Mapping
+from dataclasses import dataclass, field
 
 import numpy as np
 from numpy.typing import NDArray
@@ -19,6 +20,8 @@ class Rows:
     """[rows, axes], for RoPE. They need not follow a row's index in the cache."""
     last_visible: Ints
     """[rows]: the last row that each row sees. Itself, or the end of its bidirectional block."""
+    vectors: Mapping[int, NDArray[np.float32]] = field(default_factory=dict)
+    """By row: what an encoder made, to be added to that row's embedding."""
 
     @staticmethod
     def causal(inputs: Ints) -> "Rows":
@@ -42,6 +45,7 @@ class Rows:
             np.concatenate([self.keys, inputs]),
             np.concatenate([self.positions, positions]),
             np.concatenate([self.last_visible, len(self) + steps]),
+            self.vectors,
         )
 
     def can_cut(self, at: int) -> bool:
@@ -58,6 +62,13 @@ class Rows:
     def page_keys(self, page_size: int) -> list[bytes]:
         """A key for each full page. It covers every row that the page's keys and values depend on."""
         content = np.concatenate([self.keys, self.positions, self.last_visible[:, None]], axis=1)
+        if self.vectors:
+            marks = np.zeros((len(self), 2), np.int64)
+            for row, vector in self.vectors.items():
+                marks[row] = np.frombuffer(
+                    hashlib.blake2b(vector.tobytes(), digest_size=16).digest(), np.int64
+                )
+            content = np.concatenate([content, marks], axis=1)
         digest, hashed, keys = hashlib.blake2b(digest_size=16), 0, []
         for end in range(page_size, len(self) + 1, page_size):
             reach = int(self.last_visible[end - 1]) + 1

@@ -40,6 +40,16 @@ class Scheduler:
         self._prepare(generation)
         self.waiting.append(generation)
 
+    def feed(self, generation: Generation, cues: Ints, max_outputs: int | None) -> None:
+        was_paused = generation.paused
+        generation.feed(cues, max_outputs)
+        if was_paused and not generation.slot:
+            self._prepare(generation)
+
+    @property
+    def next_waiting(self) -> Generation | None:
+        return next((generation for generation in self.waiting if not generation.paused), None)
+
     def _prepare(self, generation: Generation) -> None:
         generation.rows = generation.known_rows()
         if self._prefix_cache:
@@ -54,9 +64,9 @@ class Scheduler:
         return Chunk(generation, start, generation.rows.chunk_end(start, self.limits.prefill_chunk))
 
     def _admit(self) -> Generation | None:
-        if not self.waiting or not self.free_slots:
+        generation, size = self.next_waiting, self.limits.page_size
+        if generation is None or not self.free_slots:
             return None
-        generation, size = self.waiting[0], self.limits.page_size
         rows = generation.rows
         # The last row always runs, because the first output is drawn from it.
         shared = self.pool.match(generation.page_keys[: (len(rows) - 1) // size])
@@ -71,7 +81,8 @@ class Scheduler:
         generation.pages, generation.slot = pages, self.free_slots.pop()
         generation.computed = len(shared) * size
         self.cached_rows += generation.computed
-        self.running.append(self.waiting.popleft())
+        self.waiting.remove(generation)
+        self.running.append(generation)
         return generation
 
     def _is_coming(self, keys: list[bytes], index: int) -> bool:
@@ -82,7 +93,8 @@ class Scheduler:
     def next_batch(self) -> list[Generation]:
         """The generations of the next decode step, each with a page for its new row."""
         while True:
-            batch = [g for g in self.running if not (g.finished or g.prefilling) and g.drawn < g.max_outputs]
+            ready = (g for g in self.running if not (g.finished or g.prefilling or g.paused))
+            batch = [g for g in ready if g.drawn < g.max_outputs]
             if all(self._make_room(generation) for generation in batch):
                 return batch
             if any(generation.in_flight for generation in self.running):

@@ -1,6 +1,7 @@
 """What `load` was asked for, and the limits that follow from the model and the device."""
 
 import logging
+import os
 from dataclasses import dataclass, fields
 from typing import Any
 
@@ -35,7 +36,9 @@ class Settings:
     max_context: int | None = None
     kv_tokens: int | None = None
     prefill_chunk: int = 512
+    memory_fraction: float | None = None
     random_weights: bool = False
+    voices_dir: str | None = None
 
     @staticmethod
     def parse(**given: Any) -> "Settings":
@@ -51,6 +54,10 @@ class Settings:
     @property
     def changes_process(self) -> bool:
         return self.compile or self.threads is not None
+
+    def allowance(self, total_bytes: int, taken: int) -> int | None:
+        """The bytes that `memory_fraction` leaves for the KV pool."""
+        return None if self.memory_fraction is None else int(self.memory_fraction * total_bytes) - taken
 
     def resolve_dtype(self, info: PlatformInfo) -> torch.dtype:
         dtype = info.default_dtype if self.dtype == "auto" else getattr(torch, self.dtype)
@@ -79,6 +86,10 @@ def _checked(name: str, value: object) -> Any:
         return checks.choice(name, dtype_name(value), _CHOICES[name])
     if name in _RANGES:
         return checks.integer(name, value, *_RANGES[name])
+    if name == "memory_fraction":
+        return checks.number(name, value, 0.001, 1)
+    if name == "voices_dir":
+        return checks.text(name, os.fspath(value) if isinstance(value, os.PathLike) else value)
     if name == "device" or (name == "simulate" and isinstance(value, str)):
         return str(value)
     return checks.flag(name, value)
@@ -102,7 +113,12 @@ class Limits:
 
 
 def resolve_limits(
-    settings: Settings, model_context: int, page_size: int, token_bytes: int, free_bytes: int
+    settings: Settings,
+    model_context: int,
+    page_size: int,
+    token_bytes: int,
+    free_bytes: int,
+    allowance: int | None = None,
 ) -> Limits:
     """The default pool follows the configured load, and leaves half of the free memory alone."""
     context = settings.max_context or min(model_context, DEFAULT_CONTEXT)
@@ -110,7 +126,10 @@ def resolve_limits(
         tokens = settings.kv_tokens
     else:
         wanted = max(context, settings.max_batch * min(context, TOKENS_PER_SLOT))
-        tokens = max(min(wanted, free_bytes // 2 // token_bytes), settings.max_context or page_size)
+        affordable = free_bytes // 2 // token_bytes
+        if allowance is not None:  # It must cover the spare page too.
+            affordable = min(affordable, (allowance // token_bytes // page_size - 1) * page_size)
+        tokens = max(min(wanted, affordable), settings.max_context or page_size)
     pages = -(-tokens // page_size)
     if pages * page_size < (settings.max_context or 0):
         log.warning("max_context is %d, as that is all that kv_tokens holds", pages * page_size)
@@ -118,6 +137,11 @@ def resolve_limits(
         raise InvalidRequest(
             f"a KV pool of {tokens} tokens needs {needed / 2**20:.0f} MiB, and the device has "
             f"{free_bytes / 2**20:.0f} MiB free; lower kv_tokens or max_context"
+        )
+    if allowance is not None and needed > allowance:
+        raise InvalidRequest(
+            f"a KV pool of {tokens} tokens needs {needed / 2**20:.0f} MiB, and memory_fraction leaves "
+            f"{max(allowance, 0) / 2**20:.0f} MiB beside the weights; raise it, or lower kv_tokens"
         )
     return Limits(
         settings.max_batch, min(context, pages * page_size), page_size, pages, settings.prefill_chunk

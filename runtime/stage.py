@@ -7,12 +7,12 @@ from typing import Any, Generic, TypeVar
 from numpy.typing import NDArray
 
 from omnihal.runtime.graph_registry import GraphRegistry
-from omnihal.runtime.messages import Failure, Output
+from omnihal.runtime.messages import Result
 from omnihal.runtime.snapshot_ring import Lease
 from omnihal.runtime.step_inputs import Arrays, StepInputs, Tensors
 
 Item = TypeVar("Item")
-Resolve = Callable[[list[list[NDArray[Any]]]], list[Output | Failure]]
+Resolve = Callable[[list[list[NDArray[Any]]]], Sequence[Result]]
 """Takes what `Lease.collect` gives."""
 
 

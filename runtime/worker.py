@@ -11,7 +11,9 @@ from omnihal.runtime.inbox import CLOSED, Inbox
 from omnihal.runtime.messages import (
     Cancel,
     Close,
+    Encode,
     Failure,
+    Feed,
     Inspect,
     Reply,
     Report,
@@ -43,13 +45,17 @@ def work(job: Job, inbox: Inbox, send: Send, own_process: bool) -> None:
 
 def _serve(engine: Engine, inbox: Inbox, send: Send) -> None:
     while True:
-        while not (engine.busy and inbox.empty()):
-            match inbox.get():
+        while command := inbox.poll(engine.rest):
+            match command:
                 case Submit(id, request):
                     _submit(engine, id, request, send)
+                case Feed():
+                    engine.feed(command)
+                case Encode(id, inputs):
+                    engine.encode(id, inputs)
                 case Cancel(id):
                     engine.cancel(id)
-                case Inspect() as command:
+                case Inspect():
                     _inspect(engine, command, send)
                 case Close():
                     return
@@ -74,4 +80,4 @@ def _inspect(engine: Engine, command: Inspect, send: Send) -> None:
     except Exception as error:
         send(Failure(command.id, as_error(error)))
     else:
-        send(Report(command.id, engine.stats()))
+        send(Report(command.id, engine.stats(), engine.kernels()))

@@ -55,7 +55,9 @@ class TalkerConfig:
 class Talker:
     """An input row is a text id and then a frame's codes, whose embeddings add up. A code of -1 is absent."""
 
-    def __init__(self, config: TalkerConfig, weights: Weights, ops: OpTable, max_batch: int) -> None:
+    def __init__(
+        self, config: TalkerConfig, weights: Weights, ops: OpTable, max_batch: int, clones: bool = False
+    ) -> None:
         width, text_width = config.stack.width, config.text_width
         self._ops = ops
         self.text_table = weights.take("model.text_embedding.weight", config.text_vocabulary, text_width)[
@@ -79,17 +81,16 @@ class Talker:
         allowed[1, config.stop_id] = True
         self._allowed = allowed.to(weights.device)  # Without the stop, and with it.
         self.attention = self.stack.attention
-        self.shape = StepShape(width, config.vocabulary, config.codebooks, cue_width=1, samplers=2)
+        self.shape = StepShape(
+            width, config.vocabulary, config.codebooks, cue_width=1, samplers=2, vectors=int(clones)
+        )
 
     def embed(self, rows: Tensor) -> Tensor:
         text = F.silu(self.text_in(self._ops.embed(self.text_table, rows[:, :1])))
         return self.text_out(text, residual=self._ops.embed(self.code_tables, rows[:, 1:]))
 
-    def forward(
-        self, inputs: Tensor, positions: Tensor, caches: Sequence[KVCache], batch: PagedBatch
-    ) -> Tensor:
-        rope = self.stack.rotary(positions)
-        return self.stack(self.embed(inputs), rope, caches, batch)
+    def forward(self, x: Tensor, positions: Tensor, caches: Sequence[KVCache], batch: PagedBatch) -> Tensor:
+        return self.stack(x, self.stack.rotary(positions), caches, batch)
 
     def choose(self, hidden: Tensor, sampler: Sampler) -> Tensor:
         allowed = self._allowed.index_select(0, sampler.may_stop)

@@ -58,11 +58,11 @@ class TextDecoder:
         self.attention = self.stack.attention
         self.shape = StepShape(config.stack.width, config.vocabulary)
 
-    def forward(
-        self, inputs: Tensor, positions: Tensor, caches: Sequence[KVCache], batch: PagedBatch
-    ) -> Tensor:
-        rope = self.stack.rotary(positions)
-        return self.stack(self._ops.embed(self.embedding, inputs), rope, caches, batch)
+    def embed(self, inputs: Tensor) -> Tensor:
+        return self._ops.embed(self.embedding, inputs)
+
+    def forward(self, x: Tensor, positions: Tensor, caches: Sequence[KVCache], batch: PagedBatch) -> Tensor:
+        return self.stack(x, self.stack.rotary(positions), caches, batch)
 
     def choose(self, hidden: Tensor, sampler: Sampler) -> Tensor:
         return sampler.draw(self._ops.project(hidden, self.head, norm=self.stack.norm))[:, None]

@@ -41,6 +41,8 @@ class LoadFlags(DeviceFlags):
     max_context: Annotated[int | None, Option(help="Tokens of one request.")] = None
     kv_tokens: Annotated[int | None, Option(help="The size of the KV pool.")] = None
     prefill_chunk: Annotated[int | None, Option(help="Prompt tokens in one step.")] = None
+    memory_fraction: Annotated[float | None, Option(help="Of the device, for weights and KV pool.")] = None
+    voices_dir: Annotated[str | None, Option(help="The folder of saved voices.")] = None
     random_weights: Annotated[bool | None, Option(help="Build from the configs alone.")] = None
 
     def settings(self) -> dict[str, Any]:

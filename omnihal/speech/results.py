@@ -1,4 +1,4 @@
-"""What a model's calls return."""
+"""What a speech model's calls return."""
 
 import os
 from dataclasses import dataclass
@@ -8,23 +8,6 @@ from numpy.typing import NDArray
 
 from omnihal.audio_file import audio_writer
 from omnihal.runtime.messages import FinishReason
-
-
-@dataclass(frozen=True)
-class Text:
-    text: str
-    token_ids: list[int]
-    """With the stop token, which `text` leaves out."""
-    finish_reason: FinishReason
-
-
-@dataclass(frozen=True)
-class TextChunk:
-    text: str
-    """May be empty while a character is incomplete."""
-    token_ids: list[int]
-    finish_reason: FinishReason | None
-    """Set on the last chunk."""
 
 
 @dataclass(frozen=True, eq=False)
