@@ -1,5 +1,1 @@
-"""Latency and throughput of the whole engine, timed from the caller's side."""
-
-from omnihal.bench.benchmark import Workload, run_benchmark
-
-__all__ = ["Workload", "run_benchmark"]
+"""Latency and throughput, timed from the caller's side: of the engine (`benchmark`) or a server (`load`)."""
