@@ -1,0 +1,108 @@
+"""OpenAI's error envelope. A route raises `ApiError`, or any error of omnihal, and gets it."""
+
+import logging
+import re
+from collections.abc import Mapping
+from typing import Any
+
+from fastapi import FastAPI
+from fastapi.exceptions import RequestValidationError
+from pydantic import ValidationError
+from starlette.exceptions import HTTPException
+from starlette.requests import ClientDisconnect, HTTPConnection
+from starlette.responses import JSONResponse
+
+from omnihal.platforms.errors import Error
+from omnihal.runtime.errors import InvalidRequest
+
+log = logging.getLogger("omnihal")
+
+HUNG_UP = 499  # Nobody reads it: the status that logs customarily show for a client that left.
+_LONGEST_MESSAGE = 2000
+_TYPES = {401: "authentication_error", 403: "permission_error", 429: "rate_limit_error"}
+
+
+class ApiError(HTTPException):
+    """An `HTTPException`, since FastAPI lets only those through while it reads a body."""
+
+    def __init__(
+        self,
+        status: int,
+        message: str,
+        *,
+        param: str | None = None,
+        code: str | None = None,
+        headers: Mapping[str, str] | None = None,
+    ) -> None:
+        retry = {"Retry-After": "1"} if status in (429, 503) else {}
+        super().__init__(status, _printable(message), {**retry, **(headers or {})})
+        self.param, self.code = param and _printable(param), code
+
+    def body(self) -> dict[str, Any]:
+        """The value of `error`, for a response or for an event in a stream."""
+        kind = "server_error" if self.status_code >= 500 else "invalid_request_error"
+        kind = _TYPES.get(self.status_code, kind)
+        return {"message": self.detail, "type": kind, "param": self.param, "code": self.code}
+
+    def response(self) -> JSONResponse:
+        return JSONResponse({"error": self.body()}, self.status_code, self.headers)
+
+
+def as_api_error(error: BaseException) -> ApiError:
+    """What a client sees of any failure. One that is not omnihal's own is logged, and not described."""
+    if isinstance(error, ApiError):
+        return error
+    if isinstance(error, HTTPException):
+        return ApiError(error.status_code, str(error.detail), headers=error.headers)
+    if isinstance(error, RequestValidationError | ValidationError):
+        return _schema_error(error)
+    if isinstance(error, ClientDisconnect):
+        return ApiError(HUNG_UP, "the client hung up")
+    if isinstance(error, InvalidRequest):
+        named = re.match(r"(\w+) must be |unknown (\w+) ['\"]", str(error))  # As `checks` words them.
+        return ApiError(400, str(error), param=named and (named[1] or named[2]))
+    if isinstance(error, Error):
+        return ApiError(500, str(error), code="engine_error")
+    log.error("a request failed", exc_info=error)
+    return ApiError(500, "the server failed; its log has the cause", code="internal_error")
+
+
+def handle_errors(app: FastAPI) -> None:
+    """Whatever these handlers leave is caught by the `Gate`."""
+
+    async def respond(connection: HTTPConnection, error: Exception) -> JSONResponse:
+        if type(error) is HTTPException and error.status_code in (404, 405):
+            route = f"{connection.scope.get('method')} {connection.scope['path']}"
+            message = f"there is no route {route}; /openapi.json lists them"
+            error = ApiError(error.status_code, message, headers=error.headers)
+        return as_api_error(error).response()
+
+    for kind in (HTTPException, RequestValidationError, Error):
+        app.add_exception_handler(kind, respond)
+
+
+def _schema_error(error: RequestValidationError | ValidationError) -> ApiError:
+    problems = error.errors()
+    first = problems[0]
+    if first["type"] == "json_invalid":
+        return ApiError(400, f"the body is not valid JSON: {first.get('ctx', {}).get('error')}")
+    start = 1 if isinstance(error, RequestValidationError) else 0  # Past "body" or "query".
+    # Of a union's branches, the one that got furthest is the one that the client meant.
+    alike = [each for each in problems if each["loc"][: start + 1] == first["loc"][: start + 1]]
+    problem = max(alike, key=lambda each: len(each["loc"]))
+    if not (steps := [step for step in problem["loc"][start:] if not _is_branch(step)]):
+        if problem["type"] == "value_error":
+            return ApiError(400, problem["msg"].removeprefix("Value error, "))
+        return ApiError(400, "the body must be a JSON object, sent as Content-Type: application/json")
+    param = "".join(f"[{step}]" if isinstance(step, int) else f".{step}" for step in steps).lstrip(".")
+    return ApiError(400, f"{param}: {problem['msg'].removeprefix('Value error, ')}", param=param)
+
+
+def _is_branch(step: str | int) -> bool:
+    """Pydantic names a union's branch in a location, by its type."""
+    return isinstance(step, str) and bool(re.search(r"^(str|int|float|bool)$|^[A-Z][a-z]|[\[-]", step))
+
+
+def _printable(text: str) -> str:
+    """A message may quote what the client sent, at any length and with lone surrogates."""
+    return text[:_LONGEST_MESSAGE].encode(errors="backslashreplace").decode()

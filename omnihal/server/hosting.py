@@ -1,0 +1,113 @@
+"""Hosts the application in uvicorn, from the listening socket to the last signal."""
+
+import asyncio
+import logging
+import signal
+import socket
+import sys
+from collections.abc import Iterator
+from contextlib import contextmanager
+from time import monotonic
+
+import uvicorn
+
+from omnihal.platforms.ops.selection import dtype_name
+from omnihal.runtime.errors import InvalidRequest
+from omnihal.server.app import create_app
+from omnihal.server.bodies import MIB
+from omnihal.server.gate import is_loopback
+from omnihal.server.service import Service
+
+log = logging.getLogger("omnihal")
+
+DRAIN_SECONDS = 25  # With the flush, inside the 30 s after which Kubernetes kills.
+FLUSH_SECONDS = 3
+LINGER_SECONDS = 5
+MAX_MESSAGE_BYTES = 32 * MIB  # A WebSocket's first message may carry a reference clip.
+_POLL_SECONDS = 0.05
+
+
+def listen(host: str, port: int) -> socket.socket:
+    try:
+        family, _, _, _, address = min(socket.getaddrinfo(host, port, type=socket.SOCK_STREAM))  # IPv4 first.
+        listener = socket.create_server(address, family=family, backlog=2048)
+    except (OSError, UnicodeError) as error:
+        cause = (getattr(error, "strerror", None) or str(error)).split(" (while")[0]
+        raise InvalidRequest(f"cannot listen on {host}:{port}: {cause}; change --host or --port") from None
+    listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)  # Connections inherit it.
+    return listener
+
+
+def host(service: Service, listener: socket.socket) -> None:
+    """Returns after a signal. Raises if the model does not load, or its worker cannot be kept running."""
+    if service.options.api_key is None and not is_loopback(listener.getsockname()[0]):
+        log.warning("anyone who can reach %s can use this server; set --api-key", _url(listener))
+    config = uvicorn.Config(
+        create_app(service),
+        log_level="warning",
+        access_log=False,
+        server_header=False,
+        timeout_keep_alive=75,  # Longer than clients and proxies keep a connection, so they close it first.
+        timeout_graceful_shutdown=FLUSH_SECONDS,
+        ws="websockets-sansio",
+        ws_max_size=MAX_MESSAGE_BYTES,
+        ws_per_message_deflate=False,
+    )
+    asyncio.run(_Server(config, service, listener).run_until_stopped())
+    if service.supervisor.failure:
+        raise service.supervisor.failure
+
+
+class _Server(uvicorn.Server):
+    def __init__(self, config: uvicorn.Config, service: Service, listener: socket.socket) -> None:
+        super().__init__(config)
+        self._service, self._listener = service, listener
+        self._deadline = float("inf")
+
+    @contextmanager
+    def capture_signals(self) -> Iterator[None]:
+        """uvicorn's own handling cuts WebSockets short, and then dies of the signal."""
+        for number in (signal.SIGINT, signal.SIGTERM):
+            asyncio.get_running_loop().add_signal_handler(number, self._stop)
+        yield
+
+    async def run_until_stopped(self) -> None:
+        watching = asyncio.create_task(self._watch())
+        await self.serve([self._listener])
+        watching.cancel()
+
+    def _stop(self) -> None:
+        again = self._service.phase == "stopping"
+        self._deadline = monotonic() + (0 if again else DRAIN_SECONDS)
+        self._service.drain()
+        if not again and self._service.admitted:
+            log.warning("stopping: requests have %d s to finish, or until a second signal", DRAIN_SECONDS)
+
+    async def _watch(self) -> None:
+        service, announced = self._service, False
+        while service.phase not in ("stopping", "failed"):
+            if not announced and service.phase == "ready":
+                print(f"omnihal: {_announcement(service, self._listener)}", file=sys.stderr, flush=True)
+                announced = True
+            await asyncio.sleep(_POLL_SECONDS)
+        if service.phase == "failed" and announced:
+            await asyncio.sleep(LINGER_SECONDS)  # For a probe to see the 503.
+        while service.admitted and monotonic() < self._deadline:
+            await asyncio.sleep(_POLL_SECONDS)
+        await asyncio.to_thread(service.close)
+        self.should_exit = True
+
+
+def _url(listener: socket.socket) -> str:
+    address, port = listener.getsockname()[:2]
+    return f"http://[{address}]:{port}" if ":" in address else f"http://{address}:{port}"
+
+
+def _announcement(service: Service, listener: socket.socket) -> str:
+    ready = service.ready
+    limits, simulated = ready.limits, " (simulated)" if ready.platform.simulated else ""
+    return (
+        f"serving {service.model_name} at {_url(listener)} on {ready.platform.name}{simulated} in "
+        f"{dtype_name(ready.dtype)}: a KV pool of {limits.pages * limits.page_size} tokens, "
+        f"{limits.max_batch} requests at once, {limits.max_context} tokens each"
+    )

@@ -1,0 +1,27 @@
+"""What a server was asked for, beside the model's settings."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Literal
+
+
+@dataclass(frozen=True)
+class ServerOptions:
+    api_key: str | None = field(default=None, repr=False)
+    served_model_name: str | None = None
+    """The model's name in requests and replies. By default, what it was loaded by."""
+    max_queued_requests: int = 256
+    """Requests that may wait beyond the `max_batch` that run."""
+    allowed_local_media_path: Path | None = None
+    """The one folder from which a request may name files."""
+    allowed_media_domain: tuple[str, ...] = ()
+    """The hosts, in lower case, from which a request may name URLs."""
+    voice_aliases: Mapping[str, str] = field(default_factory=dict)
+    """From a name that clients send, in lower case, to a voice of the model."""
+    voice_list: Literal["objects", "names"] = "objects"
+    """The shape of the entries of `GET /v1/audio/voices`."""
+    body_seconds: float = 30
+    """The longest that a body may take to arrive, before the time that its size earns it."""
+    stall_seconds: float = 300
+    """The longest that a stream waits for its reader. A player takes minutes to drain a socket's buffer."""

@@ -1,0 +1,55 @@
+"""A job's bytes as a streamed response."""
+
+import json
+from collections.abc import AsyncIterator, Callable, Mapping
+from contextlib import suppress
+
+from starlette.requests import ClientDisconnect
+from starlette.responses import StreamingResponse
+from starlette.types import Receive, Scope, Send
+
+from omnihal.server.errors import ApiError
+from omnihal.server.job import Job, unless_hung_up
+
+EVENT_STREAM = "text/event-stream"
+
+
+def event(data: object, name: str | None = None) -> bytes:
+    """One server-sent event. It is ASCII, since some clients also end a line at U+2028."""
+    line = f"data: {json.dumps(data, separators=(',', ':'), allow_nan=False)}\n\n"
+    return (f"event: {name}\n{line}" if name else line).encode()
+
+
+class JobResponse(StreamingResponse):
+    """Make it after `await job.started(request)`. It closes the job however the response ends.
+
+    A failure after the first byte is sent as `on_error(error)`. With no `on_error`, as for raw audio, the
+    connection is dropped before the body's end, so that the client cannot take a part for the whole.
+    `ending()` is sent after the last item of a job that succeeded.
+    """
+
+    def __init__(
+        self,
+        job: Job[bytes],
+        media_type: str,
+        headers: Mapping[str, str] | None = None,
+        on_error: Callable[[ApiError], bytes] | None = None,
+        ending: Callable[[], bytes] = bytes,
+    ) -> None:
+        self._job, self._on_error, self._ending = job, on_error, ending
+        unbuffered = {"Cache-Control": "no-cache", "X-Accel-Buffering": "no"}
+        super().__init__(self._pieces(), headers={**unbuffered, **(headers or {})}, media_type=media_type)
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        with self._job, suppress(ClientDisconnect, OSError, ApiError):
+            await unless_hung_up(receive, self.stream_response(send), self._job.stalled)
+
+    async def _pieces(self) -> AsyncIterator[bytes]:
+        try:
+            async for piece in self._job:
+                yield piece
+            yield self._ending()
+        except ApiError as error:
+            if self._on_error is None:
+                raise
+            yield self._on_error(error)

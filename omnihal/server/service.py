@@ -1,0 +1,246 @@
+"""The model behind the routes, and the one way to run work on it.
+
+    @router.post("/v1/audio/speech")
+    @body_limit(32 * MIB)
+    async def speech(body: SpeechBody, request: Request, service: Served) -> Response:
+        service.check_model(body.model, aliases=OPENAI_MODELS)
+        speaker = service.speaker
+
+        def work(run: Run) -> Iterator[bytes]:                  # On a thread of its own.
+            with closing(speaker.stream(body.input, options, True, run.cancellation)) as chunks:
+                for chunk in chunks:
+                    run.output(len(chunk.audio) / chunk.sample_rate)
+                    yield encoder.add(chunk.audio)
+
+        job = service.start(work)                               # Or 429, or 503.
+        await job.started(request)                              # Or the work's error, as a status.
+        return JobResponse(job, "audio/wav")
+
+A whole reply is `await job.collect(request)`, or `await service.call(request, function)`. A WebSocket handler
+takes `Served` too, and reads `with service.start(work) as job: async for item in job: ...`, catching
+`ApiError`. Routes are `async def`, and block on nothing.
+"""
+
+from __future__ import annotations
+
+import asyncio
+import reprlib
+import threading
+import time
+from collections.abc import Callable, Collection, Iterator
+from contextlib import suppress
+from dataclasses import replace
+from functools import cached_property
+from typing import TYPE_CHECKING, Annotated, Any, Literal, TypeVar
+
+from fastapi import Depends
+from starlette.requests import HTTPConnection, Request
+
+from omnihal.models.qwen3_tts import SpeechFrontEnd
+from omnihal.models.text import TextFrontEnd
+from omnihal.plan import Plan
+from omnihal.runtime.client import Client
+from omnihal.runtime.errors import EngineError
+from omnihal.runtime.messages import Ready, Stats
+from omnihal.server.errors import ApiError, as_api_error
+from omnihal.server.job import Job, Run, Work
+from omnihal.server.metrics import Metrics
+from omnihal.server.options import ServerOptions
+from omnihal.server.supervisor import Phase, Supervisor
+
+if TYPE_CHECKING:
+    from omnihal.speech.speaker import Speaker
+    from omnihal.speech.voices import Voices
+    from omnihal.text.writer import Writer
+
+T = TypeVar("T")
+Kind = Literal["speech", "text"]
+
+STATS_SECONDS = 2
+_KINDS: dict[type, Kind] = {SpeechFrontEnd: "speech", TextFrontEnd: "text"}
+_ROUTES: dict[Kind, str] = {"speech": "/v1/audio/speech", "text": "/v1/chat/completions"}
+_NOT_READY = {
+    "loading": "the model is still loading; /ready answers 200 once it is warm",
+    "restarting": "the worker ended, and is being started again",
+    "failed": "the worker ended, and could not be started again",
+    "stopping": "the server is stopping",
+}
+
+
+class Service:
+    def __init__(self, plan: Plan, options: ServerOptions) -> None:
+        """Starts nothing. The engine runs in a worker process, unless the settings ask for a thread."""
+        if plan.settings.worker == "auto":
+            plan = replace(plan, settings=replace(plan.settings, worker="process"))
+        self.plan, self.options = plan, options
+        self.model_name = options.served_model_name or plan.checkpoint.name
+        self.kind = _KINDS[type(plan.front_end)]
+        self.created = int(time.time())
+        self.capacity = plan.settings.max_batch + options.max_queued_requests
+        self.metrics = Metrics()
+        self.supervisor = Supervisor(plan, self._adopt, self.metrics.restarts.inc)
+        self._model: Any = None  # The `Speaker` or `Writer` over the latest worker.
+        self._jobs: set[Job[Any]] = set()
+        self._lock = threading.Lock()
+        self._stopping = False
+        self._stats: Stats | None = None
+        self._inspection: asyncio.Future[None] | None = None
+        self.metrics.ready.set_function(lambda: self.phase == "ready")
+        self.metrics.admitted.set_function(lambda: self.admitted)
+
+    def load(self, wait: bool = False) -> None:
+        """Loads and warms up in the background, once. With `wait`, blocks, and raises if the load fails."""
+        self.supervisor.start()
+        if wait and self.supervisor.settled.wait() and self.supervisor.failure:
+            raise self.supervisor.failure
+
+    def drain(self) -> None:
+        """Refuses new work. What runs goes on, until `admitted` is 0."""
+        self._stopping = True
+
+    def close(self) -> None:
+        """Fails what still runs, and ends the worker. Blocks."""
+        self.drain()
+        with self._lock:
+            jobs = list(self._jobs)
+        for job in jobs:
+            job.fail(ApiError(503, _NOT_READY["stopping"], code="stopping"))
+        self.supervisor.close()
+
+    @property
+    def phase(self) -> Phase | Literal["stopping"]:
+        return "stopping" if self._stopping else self.supervisor.phase
+
+    @property
+    def admitted(self) -> int:
+        with self._lock:
+            return sum(job.places for job in self._jobs)
+
+    @property
+    def ready(self) -> Ready:
+        """The worker's platform, dtype and limits. 503 until it is warm."""
+        self.check_ready()
+        assert self.supervisor.client is not None
+        return self.supervisor.client.ready
+
+    @property
+    def speaker(self) -> Speaker:
+        """400 for a model of another kind, and 503 until it is warm. Do not keep it past one job."""
+        return self._model_of("speech")
+
+    @property
+    def writer(self) -> Writer:
+        """As `speaker`."""
+        return self._model_of("text")
+
+    @cached_property
+    def voices(self) -> Voices:
+        """The saved voices. Its calls read the disk, so make them through `call` or `asyncio.to_thread`."""
+        from omnihal.speech.voices import Voices
+
+        return Voices(self.plan.settings.voices_dir)
+
+    def check_kind(self, kind: Kind) -> None:
+        if kind != self.kind:
+            message = (
+                f"{self.model_name} is a {self.kind} model, not a {kind} model; use {_ROUTES[self.kind]}"
+            )
+            raise ApiError(400, message, param="model", code="wrong_model_kind")
+
+    def check_model(self, name: str | None, aliases: Collection[str] = ()) -> None:
+        """404 unless `name` is left out, is the served name, or is one of `aliases`."""
+        if name and name != self.model_name and name not in aliases:
+            message = f"unknown model {reprlib.repr(name)}; this server has: {self.model_name}"
+            raise ApiError(404, message, param="model", code="model_not_found")
+
+    def check_ready(self) -> None:
+        if (phase := self.phase) != "ready":
+            raise ApiError(503, _NOT_READY[phase], code=phase)
+
+    def start(self, *works: Work[T]) -> Job[T]:
+        """Admits the works together or not at all, with 429 or 503. Each takes a place, and a thread.
+
+        Their items come as they are made, so several works tag theirs. One's error ends them all.
+        """
+        self._admit()
+        if len(works) > self.capacity:
+            raise ApiError(400, f"the request asks for {len(works)} results; ask for at most {self.capacity}")
+        job = Job(works, self.metrics, self.options.stall_seconds, self._explain)
+        with self._lock:
+            if sum(each.places for each in self._jobs) + job.places > self.capacity:
+                self.metrics.rejected.labels("queue_full").inc()
+                raise ApiError(429, "the server's queue is full; try again shortly", code="queue_full")
+            self._jobs.add(job)
+        try:
+            job.begin(self._release)
+        except RuntimeError:
+            self._release(job)
+            raise ApiError(
+                429, "the server is out of threads; try again shortly", code="queue_full"
+            ) from None
+        return job
+
+    async def call(self, request: Request, function: Callable[[Run], T]) -> T:
+        """As `start` and `collect`, for one result."""
+
+        def work(run: Run) -> Iterator[T]:
+            yield function(run)
+
+        return (await self.start(work).collect(request))[0]
+
+    async def stats(self) -> Stats | None:
+        """The engine's figures now, or the last ones if it takes more than `STATS_SECONDS` to give them."""
+        with suppress(asyncio.TimeoutError):
+            await asyncio.wait_for(self._refresh_stats(), STATS_SECONDS)
+        return self._stats
+
+    async def _refresh_stats(self) -> None:
+        if self._inspection:  # It was asked for before this call, so it may be out of date.
+            await asyncio.shield(self._inspection)
+        if self._inspection is None or self._inspection.done():
+            self._inspection = asyncio.get_running_loop().run_in_executor(None, self._inspect)
+        await asyncio.shield(self._inspection)
+
+    def _inspect(self) -> None:
+        try:
+            self._stats = self.supervisor.client.inspect() if self.supervisor.client else None
+        except EngineError:
+            self._stats = None
+
+    def _adopt(self, client: Client) -> None:
+        front_end = self.plan.front_end
+        if isinstance(front_end, SpeechFrontEnd):
+            from omnihal.speech.speaker import Speaker
+
+            self._model = Speaker(front_end, client, self.voices)
+        else:
+            from omnihal.text.writer import Writer
+
+            self._model = Writer(front_end, client)
+
+    def _model_of(self, kind: Kind) -> Any:
+        self.check_kind(kind)
+        self._admit()
+        return self._model
+
+    def _admit(self) -> None:
+        if self.phase != "ready":
+            self.metrics.rejected.labels("not_ready").inc()
+        self.check_ready()
+
+    def _release(self, job: Job[Any]) -> None:
+        with self._lock:
+            self._jobs.remove(job)
+
+    def _explain(self, error: BaseException) -> ApiError:
+        if isinstance(error, EngineError) and self.phase != "ready":
+            return ApiError(503, str(error), code="worker_ended")
+        return as_api_error(error)
+
+
+async def _service(connection: HTTPConnection) -> Service:
+    return connection.app.state.service
+
+
+Served = Annotated[Service, Depends(_service)]
+"""The type of a route's parameter that receives the service."""

@@ -1,0 +1,87 @@
+"""Keeps a warm worker running: loads it, notices its end, and starts another."""
+
+import logging
+import threading
+from collections import deque
+from collections.abc import Callable
+from time import monotonic
+from typing import Literal
+
+from omnihal.plan import Plan
+from omnihal.platforms.errors import Error
+from omnihal.runtime.client import Client
+from omnihal.runtime.errors import as_error
+
+log = logging.getLogger("omnihal")
+
+Phase = Literal["loading", "ready", "restarting", "failed"]
+
+MAX_RESTARTS, RESTART_WINDOW_SECONDS = 3, 600
+_PAUSE_SECONDS = 1  # For the device to take back the last worker's memory.
+_POLL_SECONDS = 0.1
+
+
+class Supervisor:
+    def __init__(self, plan: Plan, on_warm: Callable[[Client], None], on_restart: Callable[[], None]) -> None:
+        self.client: Client | None = None
+        """The latest worker that became warm."""
+        self.failure: Error | None = None
+        """Set when the first load fails, or when the restarts are used up. Nothing follows it."""
+        self.settled = threading.Event()
+        """Set once the first load has ended, either way."""
+        self._plan, self._on_warm, self._on_restart = plan, on_warm, on_restart
+        self._closing = threading.Event()
+        self._latest: Client | None = None
+        self._thread = threading.Thread(target=self._run, name="omnihal supervisor", daemon=True)
+
+    @property
+    def phase(self) -> Phase:
+        if self.failure:
+            return "failed"
+        if self.client is None:
+            return "loading"
+        return "restarting" if self.client.stopped else "ready"
+
+    def start(self) -> None:
+        if self._thread.ident is None:
+            self._thread.start()
+
+    def close(self) -> None:
+        """A worker that is still loading ends when it has loaded, or with this process."""
+        self._closing.set()
+        if self._latest:
+            self._latest.close()
+
+    def _run(self) -> None:
+        restarts: deque[float] = deque(maxlen=MAX_RESTARTS)
+        while True:
+            try:
+                error = self._serve()
+            except Exception as raised:
+                error = as_error(raised)
+            used_up = len(restarts) == MAX_RESTARTS and monotonic() - restarts[0] < RESTART_WINDOW_SECONDS
+            if error is None or self.client is None or used_up or self._closing.wait(_PAUSE_SECONDS):
+                break
+            log.error("%s; starting it again", error)
+            restarts.append(monotonic())
+            self._on_restart()
+        if not self._closing.is_set():
+            self.failure = error
+        self.settled.set()
+
+    def _serve(self) -> Error | None:
+        """One worker's life. Returns why it ended, unless it was closed."""
+        self._plan = self._plan.download()
+        client = self._latest = self._plan.start()
+        try:
+            if not self._closing.is_set():
+                client.inspect(warm_up=True)
+                self._on_warm(client)
+                self.client = client
+                self.settled.set()
+            while not self._closing.wait(_POLL_SECONDS):
+                if client.stopped:
+                    return client.stopped
+            return None
+        finally:
+            client.close()

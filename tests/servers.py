@@ -1,0 +1,107 @@
+"""Real `omnihal serve` processes, each on a free loopback port."""
+
+import os
+import socket
+import subprocess
+import sys
+import tempfile
+import time
+from contextlib import contextmanager
+from functools import cached_property
+from pathlib import Path
+
+import httpx
+
+SMALL = ("--max-batch", "4", "--max-context", "512")  # Few buckets, so a short warm-up.
+
+
+def wait_until(condition, seconds=60):
+    """Returns the condition's first true value."""
+    deadline = time.monotonic() + seconds
+    while not (value := condition()):
+        assert time.monotonic() < deadline, f"still false after {seconds} s"
+        time.sleep(0.05)
+    return value
+
+
+def device_flags(target):
+    """The flags that name the `target` fixture's platform."""
+    simulate = target["simulate"]
+    extra = ["--simulate-options", simulate] if isinstance(simulate, str) else ["--simulate"] * simulate
+    return ["--device", target["device"], *extra]
+
+
+class Server:
+    """`http` is an httpx client and `openai` the official one. Both send the key, and neither retries."""
+
+    def __init__(self, model, flags, key, environment):
+        with socket.create_server(("127.0.0.1", 0)) as probe:
+            self.port = probe.getsockname()[1]
+        self.url, self.ws_url = f"http://127.0.0.1:{self.port}", f"ws://127.0.0.1:{self.port}"
+        self.model, self.key = str(model), key
+        self.headers = {"Authorization": f"Bearer {key}"} if key else {}
+        self.http = httpx.Client(base_url=self.url, headers=self.headers, timeout=120, trust_env=False)
+        self._log = tempfile.NamedTemporaryFile()  # noqa: SIM115
+        command = ["serve", self.model, "--device", "cpu", "--port", self.port, *flags]
+        self.process = subprocess.Popen(
+            [sys.executable, "-m", "omnihal", *map(str, command)],
+            cwd=Path(__file__).parent.parent,
+            env=os.environ | {"OMP_NUM_THREADS": "1", "OMNIHAL_API_KEY": key or ""} | environment,
+            stdout=self._log,
+            stderr=self._log,
+        )
+
+    @cached_property
+    def openai(self):
+        import openai
+
+        direct = openai.DefaultHttpxClient(trust_env=False)
+        key = self.key or "none"
+        return openai.OpenAI(base_url=f"{self.url}/v1", api_key=key, max_retries=0, http_client=direct)
+
+    def log(self):
+        return Path(self._log.name).read_text(errors="replace")
+
+    def status(self, path):
+        """None while nothing listens."""
+        assert self.process.poll() is None, self.log()
+        try:
+            return self.http.get(path).status_code
+        except httpx.TransportError:
+            return None
+
+    def wait_ready(self):
+        wait_until(lambda: self.status("/ready") == 200, 600)
+
+    def metrics(self):
+        """By name, with labels as they are written: `omnihal_requests_total{outcome="completed"}`."""
+        lines = self.http.get("/metrics").raise_for_status().text.splitlines()
+        return {name: float(value) for name, value in (x.rsplit(" ", 1) for x in lines if x[0] != "#")}
+
+    def wait_idle(self):
+        """Until no request holds a place, a slot or a page."""
+
+        def idle():
+            now = self.metrics()
+            busy = any(now[f"omnihal_requests_{name}"] for name in ("admitted", "running", "waiting"))
+            return not busy and now["omnihal_free_pages"] == now["omnihal_total_pages"]
+
+        wait_until(idle, 20)
+
+    def close(self):
+        self.http.close()
+        self.process.kill()  # Its worker follows.
+        self.process.wait()
+        self._log.close()
+
+
+@contextmanager
+def serve(model, *flags, key=None, ready=True, environment=None):
+    """Runs on the CPU, unless `flags` name a device. Of a flag given twice, the last counts."""
+    server = Server(model, flags, key, environment or {})
+    try:
+        if ready:
+            server.wait_ready()
+        yield server
+    finally:
+        server.close()
