@@ -14,12 +14,13 @@ from omnihal.cli.flags import expand_groups
 from omnihal.cli.generate import generate
 from omnihal.cli.platforms import platforms
 from omnihal.cli.port import port
+from omnihal.cli.serve import serve
 from omnihal.cli.speak import speak
 
 MISTAKE, FAILURE, INTERRUPTED = 2, 1, 130
 
 app = typer.Typer(add_completion=False, pretty_exceptions_enable=False, rich_markup_mode=None)
-for command in (generate, speak, platforms, check, port, bench):
+for command in (generate, speak, serve, platforms, check, port, bench):
     app.command()(expand_groups(command))
 
 

@@ -94,7 +94,7 @@ def _brings(key: str, scope: Scope, headers: Headers) -> bool:
 
 
 def _is_own_origin(scope: Scope, headers: Headers) -> bool:
-    """Only browsers need send an origin, and they always do on a WebSocket or a method that changes things."""
+    """A browser always sends its origin on a WebSocket, and with a method that changes things."""
     if "origin" not in headers:
         return True
     host = headers.get("host", "").lower()

@@ -212,7 +212,7 @@ class Job(Generic[T]):
 
 
 async def unless_hung_up(receive: Receive, awaited: Awaitable[T], *alarms: asyncio.Event) -> T:
-    """Abandons `awaited` and raises `ClientDisconnect` if an HTTP client leaves, or an alarm is set, first."""
+    """Abandons `awaited` and raises `ClientDisconnect` when the HTTP client leaves or an alarm is set."""
 
     async def listen() -> None:
         while (await receive())["type"] != "http.disconnect":
