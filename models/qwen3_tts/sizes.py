@@ -1,6 +1,9 @@
-"""The sizes of the released CustomVoice models, and of a tiny one, for random weights."""
+"""The sizes of the released models, and of tiny ones, for random weights."""
 
 from typing import Any
+
+_Files = dict[str, dict[str, Any]]
+_CODEC = "speech_tokenizer/config.json"
 
 
 def _stack(layers: int, width: int, mlp: int, heads: tuple[int, int, int], theta: float) -> dict[str, Any]:
@@ -17,7 +20,7 @@ def _stack(layers: int, width: int, mlp: int, heads: tuple[int, int, int], theta
 
 def _files(
     size: str, talker: dict[str, Any], predictor: dict[str, Any], codec: dict[str, Any], text: tuple[int, int]
-) -> dict[str, dict[str, Any]]:
+) -> _Files:
     """Ids mean nothing to random weights, so they are simply counted off."""
     codes = codec["codebook_size"]
     tags = ("pad", "bos", "eos_token", "think", "nothink", "think_bos", "think_eos")
@@ -40,11 +43,11 @@ def _files(
     decoder = {**codec, **upsampling, "num_quantizers": 16, "rms_norm_eps": 1e-5}
     return {
         "config.json": {**config, "model_type": "qwen3_tts", "tts_model_size": size, "talker_config": talker},
-        "speech_tokenizer/config.json": {"output_sample_rate": 24_000, "decoder_config": decoder},
+        _CODEC: {"output_sample_rate": 24_000, "decoder_config": decoder},
     }
 
 
-def _released(size: str, width: int, mlp: int) -> dict[str, dict[str, Any]]:
+def _released(size: str, width: int, mlp: int) -> _Files:
     heads = (16, 8, 128)
     codec = _stack(8, 512, 1024, (16, 16, 64), 1e4)
     codec.update(codebook_size=2048, codebook_dim=512, latent_dim=1024, decoder_dim=1536, sliding_window=72)
@@ -53,15 +56,43 @@ def _released(size: str, width: int, mlp: int) -> dict[str, dict[str, Any]]:
     )
 
 
-def _tiny() -> dict[str, dict[str, Any]]:
+def _tiny() -> _Files:
     heads = (4, 2, 16)
     codec = _stack(1, 32, 48, (2, 2, 16), 1e4)
     codec.update(codebook_size=64, codebook_dim=16, latent_dim=32, decoder_dim=64, sliding_window=4)
     return _files("tiny", _stack(2, 64, 96, heads, 1e6), _stack(1, 32, 64, heads, 1e6), codec, (288, 32))
 
 
+def _without_voices(files: _Files, kind: str) -> _Files:
+    config = files["config.json"]
+    talker = {**config["talker_config"], "spk_id": {}}
+    return {**files, "config.json": {**config, "tts_model_type": kind, "talker_config": talker}}
+
+
+def _base(files: _Files, speaker: dict[str, Any], encoder: dict[str, Any]) -> _Files:
+    config, codec = _without_voices(files, "base")["config.json"], files[_CODEC]
+    decoder = codec["decoder_config"]
+    speaker = {**speaker, "enc_dim": config["talker_config"]["hidden_size"]}
+    codes = {"codebook_size": decoder["codebook_size"], "codebook_dim": decoder["codebook_dim"] // 2}
+    return {
+        "config.json": {**config, "speaker_encoder_config": speaker},
+        _CODEC: {**codec, "encoder_config": {**encoder, **codes, "upsampling_ratios": [8, 6, 5, 4]}},
+    }
+
+
+_SMALL, _LARGE = _released("0b6", 1024, 3072), _released("1b7", 2048, 6144)
+_ENCODER = {**_stack(8, 512, 2048, (8, 8, 64), 1e4), "num_filters": 64}
+
 SIZES = {
-    "Qwen/Qwen3-TTS-12Hz-0.6B-CustomVoice": _released("0b6", 1024, 3072),
-    "Qwen/Qwen3-TTS-12Hz-1.7B-CustomVoice": _released("1b7", 2048, 6144),
+    "Qwen/Qwen3-TTS-12Hz-0.6B-CustomVoice": _SMALL,
+    "Qwen/Qwen3-TTS-12Hz-1.7B-CustomVoice": _LARGE,
+    "Qwen/Qwen3-TTS-12Hz-1.7B-VoiceDesign": _without_voices(_LARGE, "voice_design"),
+    "Qwen/Qwen3-TTS-12Hz-0.6B-Base": _base(_SMALL, {}, _ENCODER),
+    "Qwen/Qwen3-TTS-12Hz-1.7B-Base": _base(_LARGE, {}, _ENCODER),
     "tiny-speech": _tiny(),
+    "tiny-cloning": _base(
+        _tiny(),
+        {"enc_channels": [16, 16, 16, 16, 48], "enc_res2net_scale": 4},
+        {**_stack(1, 32, 48, (2, 2, 16), 1e4), "num_filters": 4},
+    ),
 }
