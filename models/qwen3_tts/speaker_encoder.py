@@ -123,4 +123,4 @@ class _Block:
         for at, layer in enumerate(self._chain, 1):
             groups[at] = layer(groups[at] + groups[at - 1] if at > 1 else groups[at])
         y = self._out(torch.cat(groups, 1))
-        return x + y * self._excite(self._squeeze(y.mean(0, keepdim=True)).clamp(min=0)).sigmoid()
+        return x + y * self._excite(self._squeeze(y.sum(0)[None] / len(y)).clamp(min=0)).sigmoid()

@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 
 import omnihal
+from omnihal.conformance.cloning import CLONING_ROW
 from omnihal.conformance.reference import MAX_CONTEXT, Reference, built_in_job, serve
 from omnihal.conformance.results import Target
 from omnihal.models.families import open_front_end
@@ -75,6 +76,7 @@ def model_dtypes(platform: Platform) -> list[str]:
 
 def model_rows(platform: Platform, target: Target) -> Iterator[Row]:
     default = model_dtypes(platform)[-1]
+    yield CLONING_ROW
     for kind, subject in SUBJECTS.items():
         greedy, sampled = subject.greedy, subject.sampled
         checks = {

@@ -32,6 +32,7 @@ def serve(engine: Engine, requests: Sequence[Request]) -> list[Output]:
         for reply in engine.step():
             if isinstance(reply, Failure):
                 raise reply.error
+            assert isinstance(reply, Output)
             parts[reply.id].append(reply)
     return [Output.join(each) for each in parts]
 

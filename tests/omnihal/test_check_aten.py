@@ -7,8 +7,11 @@ import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
+from omnihal.conformance import cloning
 from omnihal.conformance.models import SUBJECTS
-from omnihal.conformance.reference import built_in_job, serve
+from omnihal.conformance.reference import MAX_CONTEXT, built_in_job, serve
+from omnihal.models.families import find_checkpoint, open_front_end
+from omnihal.models.qwen3_tts.front_end import Clone
 from omnihal.platforms import Platform
 from omnihal.platforms.conformance.aten_cases import CASES, Operands
 from omnihal.platforms.ops.table import OpTable
@@ -62,6 +65,12 @@ def uses():
             for dtype in ("float32", "bfloat16", "float16"):
                 with trace, open_engine(Platform(), built_in_job(subject.model, dtype)) as engine:
                     serve(engine, [request])
+        front_end = open_front_end(find_checkpoint(cloning.MODEL, True), True)
+        with trace:  # The encoders compute in float32 in any model.
+            clone = Clone(**cloning.encode(Platform(), "bfloat16"), ref_text="Hi.")
+            request = front_end.request("Go.", {"max_frames": 1}, MAX_CONTEXT, False, clone)
+            with open_engine(Platform(), built_in_job(cloning.MODEL, "bfloat16")) as engine:
+                serve(engine, [request])
     return trace.uses
 
 

@@ -4,13 +4,15 @@ from dataclasses import replace
 
 import numpy as np
 import pytest
+import torch
 
-from omnihal.conformance import warm_ups
+from omnihal.conformance import cloning, warm_ups
 from omnihal.conformance.models import SUBJECTS, compare, model_rows
 from omnihal.conformance.reference import Reference
 from omnihal.conformance.results import Entry, Target
 from omnihal.conformance.runner import schedule
-from omnihal.platforms import Kernel
+from omnihal.models.qwen3_tts.codec_encoder import CodecEncoder
+from omnihal.platforms import Kernel, Platform
 from omnihal.platforms.conformance import Failed
 from omnihal.platforms.ops import OPS
 from tests.platforms.conformance_rows import one_thread  # noqa: F401
@@ -61,6 +63,35 @@ def test_wrong_audio_fails_even_with_the_right_codes(reference, spoil, dtype, de
     compare(reference.output, reference, dtype, "it")
     with pytest.raises(Failed, match=detail):
         compare(replace(reference.output, signal=spoil(reference.output.signal)), reference, dtype, "it")
+
+
+def test_rounding_cannot_change_the_codes_of_the_cloning_row(monkeypatch):
+    quantize, generator = CodecEncoder.quantize, torch.Generator().manual_seed(0)
+    expected = cloning.encode(Platform(), "float32")["codes"]
+
+    def shaken(self, latent):
+        copies = torch.cat([latent] * 100)
+        return quantize(self, copies + 1e-4 * torch.randn(copies.shape, generator=generator))
+
+    monkeypatch.setattr(CodecEncoder, "quantize", shaken)
+    assert np.array_equal(cloning.encode(Platform(), "float32")["codes"], np.tile(expected, (100, 1)))
+
+
+@pytest.mark.parametrize(
+    ("owner", "op", "detail"), [(torch.Tensor, "sigmoid", "embedding"), (torch.nn.functional, "elu", "codes")]
+)
+def test_a_wrong_op_in_either_encoder_fails_the_cloning_row(owner, op, detail, monkeypatch):
+    device, encode = Platform(), cloning.encode
+
+    def faulty(platform, dtype):
+        with monkeypatch.context() as patch:
+            if platform is device:
+                patch.setattr(owner, op, lambda x: x.relu())
+            return encode(platform, dtype)
+
+    monkeypatch.setattr(cloning, "encode", faulty)
+    with pytest.raises(Failed, match=detail):
+        cloning.CLONING_ROW.run(device)
 
 
 def test_the_warm_ups_meet_every_spec_of_the_model_rows():

@@ -1,0 +1,49 @@
+"""The row that runs the encoders for voice cloning on the device, against the CPU."""
+
+import numpy as np
+
+from omnihal.conformance.reference import built_in_job
+from omnihal.models.qwen3_tts.blueprint import SpeechBlueprint
+from omnihal.platforms import Platform
+from omnihal.platforms.conformance import Row
+from omnihal.platforms.conformance.row import require
+from omnihal.runtime.engine import open_engine
+from omnihal.runtime.messages import Encoded, Failure
+from omnihal.runtime.step_inputs import Arrays
+
+MODEL = "tiny-cloning"
+EMBEDDING_TOLERANCE = 1e-4
+"""For an embedding with a deviation of about 0.2."""
+
+
+def encode(platform: Platform, dtype: str) -> Arrays:
+    """The embedding and codes of a clip whose codes all win by more than rounding can move them."""
+    job = built_in_job(MODEL, dtype)
+    assert isinstance(job.blueprint, SpeechBlueprint) and job.blueprint.encoder
+    time = np.arange(9000) / 9000
+    sweep = (np.sin(9000 * time**2) * time).astype(np.float32)
+    with open_engine(platform, job) as engine:
+        engine.encode(0, job.blueprint.encoder.inputs(sweep))
+        replies = []
+        while engine.busy:
+            replies += engine.step()
+    (reply,) = replies
+    if isinstance(reply, Failure):
+        raise reply.error
+    assert isinstance(reply, Encoded)
+    return reply.outputs
+
+
+def _encoded(platform: Platform) -> None:
+    actual, expected = encode(platform, "float32"), encode(Platform(), "float32")
+    error = np.abs(actual["embedding"] - expected["embedding"]).max()
+    require(error <= EMBEDDING_TOLERANCE, f"the speaker's embedding is off the CPU's by {error:.1e}")
+    require(np.array_equal(actual["codes"], expected["codes"]), "the clip's codes are not the CPU's")
+
+
+CLONING_ROW = Row(
+    "model/cloning/float32/encoded",
+    _encoded,
+    "Mend the aten rows' failures first, since the encoders use no kernel. Then check that float32 matrix "
+    "products are not rounded to TF32.",
+)
