@@ -9,6 +9,9 @@ from omnihal.runtime.errors import InvalidRequest
 
 FrontEnd = text.TextFrontEnd | qwen3_tts.SpeechFrontEnd
 
+ONLY_SPEAKS = "this model speaks and does not write text; use speak"
+ONLY_WRITES = "this model writes text and does not speak; use generate"
+
 _FRONT_ENDS: dict[str, type[FrontEnd]] = {
     **dict.fromkeys(text.MODEL_TYPES, text.TextFrontEnd),
     qwen3_tts.MODEL_TYPE: qwen3_tts.SpeechFrontEnd,
@@ -46,11 +49,11 @@ def open_front_end(checkpoint: Checkpoint, random_weights: bool) -> FrontEnd:
 
 def as_writer(front_end: FrontEnd) -> text.TextFrontEnd:
     if not isinstance(front_end, text.TextFrontEnd):
-        raise InvalidRequest("this model speaks and does not write text; use speak")
+        raise InvalidRequest(ONLY_SPEAKS)
     return front_end
 
 
 def as_speaker(front_end: FrontEnd) -> qwen3_tts.SpeechFrontEnd:
     if not isinstance(front_end, qwen3_tts.SpeechFrontEnd):
-        raise InvalidRequest("this model writes text and does not speak; use generate")
+        raise InvalidRequest(ONLY_WRITES)
     return front_end

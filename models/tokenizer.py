@@ -1,5 +1,6 @@
 """Text to token ids and back. Special tokens that a user types stay text."""
 
+import json
 import re
 from collections.abc import Sequence
 from typing import Protocol
@@ -25,19 +26,33 @@ _QWEN2_WORDS = "|".join(
     ]
 )
 
+# A byte-level vocabulary writes a printable byte as itself, and the others as the characters from U+0100 on.
+_PRINTABLE = [*range(0x21, 0x7F), *range(0xA1, 0xAD), *range(0xAE, 0x100)]
+_BYTE_OF = {chr(byte): byte for byte in _PRINTABLE} | {
+    chr(0x100 + index): byte for index, byte in enumerate(sorted(set(range(0x100)) - set(_PRINTABLE)))
+}
+_FALLBACK_BYTE = re.compile("<0x([0-9A-Fa-f]{2})>")
+
 
 class Tokenizer(Protocol):
     special: re.Pattern[str]
     """Matches, as its one group, the text of any special token."""
+    special_ids: frozenset[int]
 
     def encode(self, text: str, whole_prompt: bool = False) -> list[int]:
         """Plain text. A whole prompt gets what the checkpoint puts around one, such as a start token."""
+
+    def encode_literal(self, text: str) -> list[int]:
+        """Plain text in which no added token counts, even one that is not marked special."""
 
     def encode_markup(self, text: str) -> list[int]:
         """Text of ours or the checkpoint's, whose special tokens count."""
 
     def decode(self, ids: Sequence[int]) -> str:
         """Leaves special tokens out."""
+
+    def token_bytes(self, id: int) -> bytes:
+        """What a token adds in mid-text, or a special token's name. Empty for an id that has no token."""
 
 
 class FileTokenizer:
@@ -47,13 +62,25 @@ class FileTokenizer:
         self._markup = definition
         self._plain = tokenizers.Tokenizer.from_str(definition.to_str())
         self._plain.encode_special_tokens = True
-        names = [token.content for token in definition.get_added_tokens_decoder().values() if token.special]
+        self._literal = tokenizers.Tokenizer(definition.model)
+        for step in ("normalizer", "pre_tokenizer"):
+            if getattr(definition, step) is not None:
+                setattr(self._literal, step, getattr(definition, step))
+        added = definition.get_added_tokens_decoder()
+        self.special_ids = frozenset(id for id, token in added.items() if token.special)
+        names = [added[id].content for id in self.special_ids]
         self.special = re.compile(
             f"({'|'.join(map(re.escape, sorted(names, key=len, reverse=True))) or '(?!)'})"
         )
+        self._decoder = definition.decoder or decoders.Fuse()
+        description = json.loads(self._decoder.__getstate__())
+        self._decodings = {step["type"] for step in description.get("decoders", [description])}
 
     def encode(self, text: str, whole_prompt: bool = False) -> list[int]:
         return list(self._plain.encode(text, add_special_tokens=whole_prompt).ids)
+
+    def encode_literal(self, text: str) -> list[int]:
+        return list(self._literal.encode(text).ids)
 
     def encode_markup(self, text: str) -> list[int]:
         return list(self._markup.encode(text, add_special_tokens=False).ids)
@@ -61,20 +88,40 @@ class FileTokenizer:
     def decode(self, ids: Sequence[int]) -> str:
         return str(self._markup.decode(list(ids)))
 
+    def token_bytes(self, id: int) -> bytes:
+        token: str = self._markup.id_to_token(id) or ""
+        if id in self.special_ids or not token:
+            return token.encode()
+        if "ByteLevel" in self._decodings:
+            try:
+                return bytes(map(_BYTE_OF.__getitem__, token))
+            except KeyError:  # An added token is written as it reads.
+                return token.encode()
+        if "ByteFallback" in self._decodings and (byte := _FALLBACK_BYTE.fullmatch(token)):
+            return bytes.fromhex(byte[1])
+        return str(self._decoder.decode(["a", token]))[1:].encode()
+
 
 class ByteTokenizer:
     """For random weights with no vocabulary: each byte is a token."""
 
     special = re.compile("((?!))")
+    special_ids: frozenset[int] = frozenset()
 
     def encode(self, text: str, whole_prompt: bool = False) -> list[int]:
         return list(text.encode())
+
+    def encode_literal(self, text: str) -> list[int]:
+        return self.encode(text)
 
     def encode_markup(self, text: str) -> list[int]:
         return self.encode(text)
 
     def decode(self, ids: Sequence[int]) -> str:
         return "".join(chr(32 + id % 95) for id in ids)
+
+    def token_bytes(self, id: int) -> bytes:
+        return self.decode([id]).encode()
 
 
 def load_tokenizer(checkpoint: Checkpoint, random_weights: bool) -> Tokenizer | None:

@@ -4,17 +4,19 @@ from __future__ import annotations
 
 import os
 from collections.abc import Generator
-from contextlib import closing
 from typing import TYPE_CHECKING, Any
 
-from omnihal.models.families import as_speaker, as_writer
+from omnihal.models.families import ONLY_SPEAKS, ONLY_WRITES
 from omnihal.models.qwen3_tts import SpeechFrontEnd, SpeechOptions
 from omnihal.models.text import Prompt, TextOptions
 from omnihal.plan import Plan
 from omnihal.platforms.ops.selection import dtype_name
-from omnihal.runtime.messages import Request, Stats
+from omnihal.runtime.errors import InvalidRequest
+from omnihal.runtime.messages import Stats
 from omnihal.runtime.settings import Settings
 from omnihal.speech.results import Speech, SpeechChunk
+from omnihal.speech.speaker import Speaker, SpeechText
+from omnihal.speech.voices import Voices
 from omnihal.text.results import Text, TextChunk
 from omnihal.text.writer import Writer
 
@@ -35,8 +37,13 @@ class Model:
 
     def __init__(self, plan: Plan) -> None:
         """Use `omnihal.load`."""
-        client = plan.start()
-        self._front_end, self._client = plan.front_end, client
+        front_end, voices = plan.front_end, Voices(plan.settings.voices_dir)
+        client = self._client = plan.start()
+        self._runner = (
+            Speaker(front_end, client, voices)
+            if isinstance(front_end, SpeechFrontEnd)
+            else Writer(front_end, client)
+        )
         self.device = client.ready.platform.name
         self.simulated = client.ready.platform.simulated
         self.dtype = dtype_name(client.ready.dtype)
@@ -66,38 +73,36 @@ class Model:
     def stream_text(self, prompt: Prompt, **options: Unpack[TextOptions]) -> Generator[TextChunk, None, None]:
         return self._writer.stream(prompt, options, streamed=True)
 
-    def speak(self, text: str, **options: Unpack[SpeechOptions]) -> Speech:
-        (whole,) = self._speech_chunks(self._speaker.request(text, options, self.max_context, streamed=False))
-        assert whole.finish_reason is not None
-        return Speech(whole.audio, whole.sample_rate, whole.codes, whole.finish_reason)
+    def speak(self, text: SpeechText, **options: Unpack[SpeechOptions]) -> Speech:
+        """`text` is a string of any length, or an iterable of pieces that may still be being written."""
+        return self._speaker.speak(text, options)
 
     def stream_speech(
-        self, text: str, **options: Unpack[SpeechOptions]
+        self, text: SpeechText, **options: Unpack[SpeechOptions]
     ) -> Generator[SpeechChunk, None, None]:
-        return self._speech_chunks(self._speaker.request(text, options, self.max_context, streamed=True))
+        return self._speaker.stream(text, options, streamed=True)
 
     @property
     def voices(self) -> tuple[str, ...]:
-        return tuple(self._speaker.layout.voices)
+        """The checkpoint's own or, for one that clones, the saved ones."""
+        return self._speaker.voices
 
     @property
     def languages(self) -> tuple[str, ...]:
-        return self._speaker.layout.languages
+        return self._speaker.languages
 
     @property
     def sample_rate(self) -> int:
-        return self._speaker.blueprint.codec.sample_rate
+        return self._speaker.sample_rate
 
     @property
     def _writer(self) -> Writer:
-        return Writer(as_writer(self._front_end), self._client)
+        if not isinstance(self._runner, Writer):
+            raise InvalidRequest(ONLY_SPEAKS)
+        return self._runner
 
     @property
-    def _speaker(self) -> SpeechFrontEnd:
-        return as_speaker(self._front_end)
-
-    def _speech_chunks(self, request: Request) -> Generator[SpeechChunk, None, None]:
-        with closing(self._client.stream(request)) as outputs:
-            for output in outputs:
-                assert output.signal is not None
-                yield SpeechChunk(output.signal, self.sample_rate, output.ids, output.finish_reason)
+    def _speaker(self) -> Speaker:
+        if not isinstance(self._runner, Speaker):
+            raise InvalidRequest(ONLY_WRITES)
+        return self._runner

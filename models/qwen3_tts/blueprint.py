@@ -2,16 +2,20 @@
 
 from dataclasses import dataclass
 
+import numpy as np
+
 from omnihal.models.config import Config
 from omnihal.models.qwen3_tts.codec import CodecConfig, CodecDecoder
 from omnihal.models.qwen3_tts.talker import Talker, TalkerConfig
+from omnihal.models.qwen3_tts.voice_encoder import VoiceEncoder, VoiceEncoderConfig
 from omnihal.platforms.ops.table import OpTable
 from omnihal.runtime.checkpoint import Checkpoint
 from omnihal.runtime.errors import CheckpointError
-from omnihal.runtime.pipeline import Pipeline
+from omnihal.runtime.pipeline import Encoder, Pipeline
 from omnihal.runtime.weights import WeightLoader
 
 CODEC_FOLDER = "speech_tokenizer"
+TASKS = ("custom_voice", "voice_design", "base")
 
 
 @dataclass(frozen=True)
@@ -19,22 +23,28 @@ class SpeechBlueprint:
     talker: TalkerConfig
     codec: CodecConfig
     max_context: int
+    task: str
+    encoder: VoiceEncoderConfig | None
+    """Only a Base checkpoint, which clones, has one."""
 
     @staticmethod
     def read(checkpoint: Checkpoint) -> "SpeechBlueprint":
         config = Config.read(checkpoint, "config.json")
         config.only("tokenizer_type", "qwen3_tts_tokenizer_12hz")
-        if config.string("tts_model_type", "custom_voice") != "custom_voice":
-            config.refuse("tts_model_type", "which omnihal does not implement; use a CustomVoice checkpoint")
+        if (task := config.string("tts_model_type", "custom_voice")) not in TASKS:
+            config.refuse("tts_model_type", f"and omnihal runs: {', '.join(TASKS)}")
         section = config.section("talker_config")
         talker = TalkerConfig.read(section)
-        codec = CodecConfig.read(Config.read(checkpoint, f"{CODEC_FOLDER}/config.json"))
+        codec_config = Config.read(checkpoint, f"{CODEC_FOLDER}/config.json")
+        codec = CodecConfig.read(codec_config)
         if (talker.codebooks, talker.codebook_size) != (codec.codebooks, codec.codebook_size):
             raise CheckpointError(
                 f"the talker makes {talker.codebooks} codes below {talker.codebook_size}, and the codec in "
                 f"{CODEC_FOLDER}/ takes {codec.codebooks} below {codec.codebook_size}"
             )
-        return SpeechBlueprint(talker, codec, section.integer("max_position_embeddings", 32_768, low=2))
+        encoder = VoiceEncoderConfig.read(config, codec_config) if task == "base" else None
+        context = section.integer("max_position_embeddings", 32_768, low=2)
+        return SpeechBlueprint(talker, codec, context, task, encoder)
 
     @property
     def weights_per_step(self) -> int:
@@ -42,6 +52,11 @@ class SpeechBlueprint:
 
     def build(self, loader: WeightLoader, ops: OpTable, max_batch: int) -> Pipeline:
         with loader.open() as weights, loader.open(CODEC_FOLDER) as codec:
-            codec.leave("encoder", "only cloning encodes audio")
-            talker = Talker(self.talker, weights / "talker", ops, max_batch)
-            return Pipeline(talker, CodecDecoder(self.codec, codec / "decoder", ops))
+            talker = Talker(self.talker, weights / "talker", ops, max_batch, clones=self.encoder is not None)
+            decoder = CodecDecoder(self.codec, codec / "decoder", ops)
+            if self.encoder is None:
+                codec.leave("encoder", "only cloning encodes audio")
+                return Pipeline(talker, decoder)
+            encoder = VoiceEncoder(self.encoder, weights / "speaker_encoder", codec / "encoder", ops)
+            example = self.encoder.inputs(np.zeros(self.encoder.sample_rate, np.float32))
+            return Pipeline(talker, decoder, Encoder(encoder.encode, example))

@@ -1,31 +1,56 @@
 """Checks a speech request and builds its prompt. No device work."""
 
 import logging
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
 
 from omnihal.models.config import Config
-from omnihal.models.context import check_characters, check_tokens
+from omnihal.models.context import check_characters
 from omnihal.models.qwen3_tts.blueprint import SpeechBlueprint
-from omnihal.models.qwen3_tts.prompt import PromptLayout
+from omnihal.models.qwen3_tts.prompt import PromptLayout, Voicing
+from omnihal.models.qwen3_tts.script import Script
 from omnihal.models.sampling import SamplingDefaults, SamplingOptions, ignores_eos, read_sampler
 from omnihal.models.tokenizer import load_tokenizer
 from omnihal.runtime import checks
 from omnihal.runtime.checkpoint import Checkpoint
 from omnihal.runtime.errors import CheckpointError, InvalidRequest
 from omnihal.runtime.messages import Request, Sampling
-from omnihal.runtime.rows import Rows
+from omnihal.runtime.rows import Ints, Rows
 
 log = logging.getLogger("omnihal")
 
 _DEFAULT_SAMPLING = Sampling(temperature=0.9, top_k=50)
 MIN_FRAMES = 2
+MAX_NOTE_CHARACTERS = 10_000
+"""Of `instructions`, and of `ref_text`."""
+_NAMES = {"custom_voice": "CustomVoice", "voice_design": "VoiceDesign", "base": "Base"}
 
 
 class SpeechOptions(SamplingOptions, total=False):
     voice: str | None
     language: str | None
     instructions: str | None
+    ref_audio: Any
+    ref_text: str | None
+    x_vector_only_mode: bool | None
+    speaker_embedding: Sequence[float] | NDArray[np.floating[Any]] | None
     non_streaming_mode: bool | None
     max_frames: int | None
+    speed: float | None
+
+
+@dataclass(frozen=True)
+class Clone:
+    """What the encoders made of a reference clip."""
+
+    embedding: NDArray[np.float32]
+    codes: Ints
+    ref_text: str | None
+    """None clones from the embedding alone."""
 
 
 class SpeechFrontEnd:
@@ -33,13 +58,15 @@ class SpeechFrontEnd:
         config = Config.read(checkpoint, "config.json")
         generation = Config.read(checkpoint, "generation_config.json", optional=True)
         self.blueprint = SpeechBlueprint.read(checkpoint)
+        self.task = self.blueprint.task
         tokenizer = load_tokenizer(checkpoint, random_weights)
         if tokenizer is None:
             raise CheckpointError(f"{checkpoint.name} has no vocab.json or tokenizer.json")
         self.layout = PromptLayout(config, self.blueprint.talker, tokenizer)
-        if not self.layout.voices:
+        if self.task == "custom_voice" and not self.layout.voices:
             raise CheckpointError("config.json names no voice in talker_config.spk_id")
-        self._takes_instructions = config.string("tts_model_size", "") != "0b6"
+        small = config.string("tts_model_size", "") == "0b6"
+        self.takes_instructions = self.task == "voice_design" or (self.task == "custom_voice" and not small)
         self._warned = False
         samplers = (
             read_sampler(generation, "do_sample", "", _DEFAULT_SAMPLING),
@@ -49,45 +76,110 @@ class SpeechFrontEnd:
         # The checkpoint's count includes a last token that is never voiced.
         self._max_frames = generation.integer("max_new_tokens", 2048, low=2) - 1
 
-    def request(self, text: str, options: SpeechOptions, max_context: int, streamed: bool) -> Request:
-        checks.known_options(options, SpeechOptions)
-        voice, language = options.get("voice"), options.get("language")
-        text_first, max_frames = options.get("non_streaming_mode"), options.get("max_frames")
-        text, instructions = checks.text("text", text).strip(), self._instructions(options)
+    def request(
+        self, text: str, options: SpeechOptions, max_context: int, streamed: bool, clone: Clone | None = None
+    ) -> Request:
+        """The whole text as one part."""
+        script, text = self.script(options, max_context, streamed, clone), checks.text("text", text).strip()
         if not text:
             raise InvalidRequest("the text is empty")
-        check_characters("the text", len(text) + len(instructions), max_context)
-        layout, talker = self.layout, self.blueprint.talker
-        rows, cues = layout.rows(
-            text,
-            next(iter(layout.voices)) if voice is None else checks.choice("voice", voice, layout.voices),
-            "auto" if language is None else checks.choice("language", language, layout.languages),
-            instructions,
-            text_first is None or checks.flag("non_streaming_mode", text_first),
-        )
-        check_tokens(
-            "the text with its prompt", len(rows) + len(cues) - 1, max_context, self.blueprint.max_context
-        )
-        if max(rows[:, 0].max(), cues.max()) >= talker.text_vocabulary:
-            raise CheckpointError("the checkpoint's tokenizer gives ids that its text embedding lacks")
-        frames = self._max_frames if max_frames is None else checks.integer("max_frames", max_frames, 1)
-        request = Request(
-            Rows.causal(rows),
-            frames,
-            stop_ids=frozenset([talker.stop_id]),
-            min_outputs=frames if ignores_eos(options) else MIN_FRAMES,
-            cues=cues,
+        check_characters("the text", len(text), max_context)
+        return script.request(self.layout.encode(text))
+
+    def script(
+        self,
+        options: SpeechOptions,
+        max_context: int,
+        streamed: bool,
+        clone: Clone | None,
+        live: bool = False,
+    ) -> Script:
+        """`clone` stands for `ref_audio` or a saved voice, with `ref_text` and `x_vector_only_mode`."""
+        checks.known_options(options, SpeechOptions)
+        max_frames, speed = options.get("max_frames"), options.get("speed")
+        max_frames = None if max_frames is None else checks.integer("max_frames", max_frames, 1)
+        template = Request(
+            Rows.causal(np.zeros((0, 0), np.int64)),
+            max_frames or self._max_frames,
+            stop_ids=frozenset([self.blueprint.talker.stop_id]),
+            min_outputs=2**31 if ignores_eos(options) else MIN_FRAMES,
             decode=True,
             streamed=streamed,
         )
-        return self._defaults.apply(request, options)
+        script = Script(
+            self.layout,
+            self._voicing(options, clone, live),
+            self._defaults.apply(template, options),
+            max_frames,
+            1.0 if speed is None else checks.number("speed", speed, 0.25, 4),
+            max_context,
+            self.blueprint.max_context,
+        )
+        script.check(1)
+        return script
+
+    def _voicing(self, options: SpeechOptions, clone: Clone | None, live: bool) -> Voicing:
+        language, text_first = options.get("language"), options.get("non_streaming_mode")
+        if text_first is None:
+            text_first = self.task != "base" and not live
+        voice = self._voice(options, clone)
+        in_context = clone if clone and clone.ref_text else None
+        return self.layout.voicing(
+            voice,
+            "auto" if language is None else checks.choice("language", language, self.layout.languages),
+            self._instructions(options),
+            checks.flag("non_streaming_mode", text_first),
+            note("ref_text", in_context.ref_text) if in_context else "",
+            in_context.codes if in_context else None,
+        )
+
+    def _voice(self, options: SpeechOptions, clone: Clone | None) -> str | NDArray[np.float32] | None:
+        voice, embedding = options.get("voice"), options.get("speaker_embedding")
+        if self.task == "base":
+            if clone is None and embedding is None:
+                raise InvalidRequest(
+                    "a Base checkpoint has no voice of its own; give ref_audio or a saved voice"
+                )
+            return clone.embedding if clone else _embedding(embedding, self.blueprint.talker.stack.width)
+        given = [n for n in ("ref_audio", "ref_text", "speaker_embedding") if options.get(n) is not None]
+        if given := given + ["x_vector_only_mode"] * (options.get("x_vector_only_mode") not in (None, False)):
+            raise InvalidRequest(
+                f"a {_NAMES[self.task]} checkpoint cannot clone a voice, so it takes no {given[0]}; "
+                "load a Base checkpoint"
+            )
+        if self.task == "custom_voice":
+            voices = self.layout.voices
+            return next(iter(voices)) if voice is None else checks.choice("voice", voice, voices)
+        if voice is not None:
+            raise InvalidRequest("a VoiceDesign checkpoint has no named voices; describe one in instructions")
+        return None
 
     def _instructions(self, options: SpeechOptions) -> str:
-        given = options.get("instructions")
-        instructions = "" if given is None else checks.text("instructions", given).strip()
-        if instructions and not self._takes_instructions:
+        instructions = note("instructions", options.get("instructions"))
+        if instructions and not self.takes_instructions:
             if not self._warned:
-                log.warning("instructions are left out: the 0.6B CustomVoice model does not take any")
+                model = "a Base model" if self.task == "base" else "the 0.6B CustomVoice model"
+                log.warning("instructions are left out: %s does not take any", model)
             self._warned = True
             return ""
         return instructions
+
+
+def note(name: str, value: object) -> str:
+    """A short text that goes with the one to speak, as it would be had it come from a clean file."""
+    text = "" if value is None else checks.text(name, value)
+    if len(text) > MAX_NOTE_CHARACTERS:
+        raise InvalidRequest(f"{name} has {len(text)} characters; the most is {MAX_NOTE_CHARACTERS}")
+    return text.replace("\ufeff", "").replace("\r\n", "\n").replace("\r", "\n").strip()
+
+
+def _embedding(value: Any, width: int) -> NDArray[np.float32]:
+    try:
+        array = np.array(value, np.float64) if len(value) == width else None
+    except (TypeError, ValueError, OverflowError, RuntimeError):
+        array = None
+    if array is None or array.shape != (width,) or not (np.abs(array) < 1e4).all():
+        raise InvalidRequest(
+            f"speaker_embedding must be {width} numbers for this model, each within 10000 of 0"
+        )
+    return array.astype(np.float32)

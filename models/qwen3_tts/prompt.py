@@ -1,15 +1,34 @@
 """Lays a request out as the talker's rows: each a text id, with or without codes."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
 
 import numpy as np
+from numpy.typing import NDArray
 
 from omnihal.models.config import Config
 from omnihal.models.qwen3_tts.talker import TalkerConfig
 from omnihal.models.tokenizer import Tokenizer
-from omnihal.runtime.rows import Ints
+from omnihal.runtime.errors import CheckpointError
+from omnihal.runtime.rows import Ints, Rows
 
 _NO_CODE = -1
+
+
+@dataclass(frozen=True)
+class Voicing:
+    """All of a prompt but its text."""
+
+    opening: Ints
+    """The rows for the instructions, the language and the voice."""
+    vectors: Mapping[int, NDArray[np.float32]]
+    text_first: bool
+    ref_text: tuple[int, ...]
+    ref_codes: Ints | None
+
+    @property
+    def code_rows(self) -> int:
+        return 1 + (0 if self.ref_codes is None else len(self.ref_codes))
 
 
 class PromptLayout:
@@ -26,9 +45,10 @@ class PromptLayout:
             }
 
         self._tokenizer, self._codebooks = tokenizer, talker.codebooks
-        self._pad, self._begin, self._end = text_id("tts_pad"), text_id("tts_bos"), text_id("tts_eos")
+        self._text_vocabulary = talker.text_vocabulary
+        self.pad, self._begin, self.end = text_id("tts_pad"), text_id("tts_bos"), text_id("tts_eos")
         self._turn = text_id("im_start"), text_id("im_end")
-        self._role = [text_id("im_start"), text_id("assistant"), *tokenizer.encode("\n")]
+        self._role = [text_id("im_start"), text_id("assistant"), *self.encode("\n")]
         self._tags = {
             tag: section.integer(f"codec_{tag}_id", low=0, below=talker.vocabulary)
             for tag in ("pad", "bos", "think", "nothink", "think_bos", "think_eos")
@@ -40,35 +60,65 @@ class PromptLayout:
             section.refuse("spk_is_dialect", "which names a dialect that codec_language_id lacks")
         self.languages = ("auto", *(name for name in self._languages if "dialect" not in name))
 
-    def rows(
-        self, text: str, voice: str, language: str, instructions: str, text_first: bool
-    ) -> tuple[Ints, Ints]:
+    def encode(self, text: str) -> list[int]:
+        ids = self._tokenizer.encode_literal(text)
+        if max(ids, default=0) >= self._text_vocabulary:
+            raise CheckpointError("the checkpoint's tokenizer gives ids that its text embedding lacks")
+        return ids
+
+    def voicing(
+        self,
+        voice: str | NDArray[np.float32] | None,
+        language: str,
+        instructions: str,
+        text_first: bool,
+        ref_text: str,
+        ref_codes: Ints | None,
+    ) -> Voicing:
+        """`voice` is a name, a speaker embedding, or None for one that the instructions describe."""
+        turn = []
+        if instructions:
+            turn = [self._turn[0], *self.encode(f"user\n{instructions}"), self._turn[1], *self.encode("\n")]
+        pairs = [(id, _NO_CODE) for id in (*turn, *self._role)]
+        name, vectors = voice if isinstance(voice, str) else "", {}
+        pairs += [(self.pad, tag) for tag in self._language_tags(name, language)]
+        if isinstance(voice, np.ndarray):
+            vectors[len(pairs)] = voice
+        if voice is not None:
+            pairs.append((self.pad, self.voices[name] if name else _NO_CODE))
+        pairs.append((self._begin, self._tags["pad"]))
+        opening = self._blank_rows(len(pairs))
+        opening[:, :2] = pairs
+        return Voicing(opening, vectors, text_first, tuple(self.encode(ref_text)), ref_codes)
+
+    def rows(self, voicing: Voicing, text: Sequence[int]) -> tuple[Rows, list[int]]:
         """The prompt, and the text ids that go with the frames after it.
 
-        With `text_first` the prompt holds all the text. Otherwise the text runs alongside the frames.
+        With `text_first` the prompt holds all the text. Otherwise the text runs alongside the codes.
         """
-        tags, encode = self._tags, self._tokenizer.encode
-        opening = self._role
-        if instructions:
-            opening = [
-                self._turn[0],
-                *encode(f"user\n{instructions}"),
-                self._turn[1],
-                *encode("\n"),
-                *opening,
-            ]
-        pairs = [(id, _NO_CODE) for id in opening]
-        pairs += [(self._pad, tag) for tag in (*self._language_tags(voice, language), self.voices[voice])]
-        pairs.append((self._begin, tags["pad"]))
-        queue = [*encode(text), self._end]
-        if text_first:
-            pairs += [*((id, tags["pad"]) for id in queue), (self._pad, tags["bos"])]
-            queue = []
+        queue, spoken = [*voicing.ref_text, *text], self._blank_rows(voicing.code_rows)
+        spoken[:, 0], spoken[0, 1] = self.pad, self._tags["bos"]
+        if voicing.ref_codes is not None:
+            spoken[1:, 1:] = voicing.ref_codes
+        read = self._blank_rows(len(queue) * voicing.text_first)
+        if voicing.text_first:
+            read[:, 0], read[:, 1], queue = queue, self._tags["pad"], []
         else:
-            pairs.append((queue.pop(0), tags["bos"]))
-        rows = np.full((len(pairs), 1 + self._codebooks), _NO_CODE, np.int64)
-        rows[:, :2] = pairs
-        return rows, np.array([*queue, self._pad], np.int64)[:, None]
+            spoken[: len(queue), 0], queue = queue[: len(spoken)], queue[len(spoken) :]
+        rows = Rows.causal(np.concatenate([voicing.opening, read, spoken]))
+        return replace(rows, vectors=voicing.vectors), queue
+
+    def length(self, voicing: Voicing, text: int) -> int:
+        """Of what `rows` gives for this many text ids, prompt and cues together."""
+        text, codes = text + len(voicing.ref_text), voicing.code_rows
+        return len(voicing.opening) + (text + codes if voicing.text_first else max(text, codes))
+
+    def text_in_prompt(self, voicing: Voicing) -> int:
+        """How many of the text's ids the prompt takes, where the text runs alongside the codes."""
+        return voicing.code_rows - len(voicing.ref_text)
+
+    def _blank_rows(self, count: int) -> Ints:
+        return np.full((count, 1 + self._codebooks), _NO_CODE, np.int64)
 
     def _language_tags(self, voice: str, language: str) -> Sequence[int]:
         tags = self._tags

@@ -1,46 +1,53 @@
 """`omnihal speak`."""
 
 import sys
-from dataclasses import asdict
+from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Annotated, Any
 
-import typer
+from typer import Argument, Option
 
 from omnihal.cli.flags import LoadFlags, ModelArgument, SamplingFlags
 from omnihal.cli.progress import FIRST_STEP, progress
 from omnihal.cli.text_input import read_text
 
 
+@dataclass(frozen=True)
+class SpeechFlags:
+    voice: Annotated[str | None, Option(help="One of the checkpoint's, or on Base a saved one.")] = None
+    language: Annotated[str, Option(help="english, chinese, and so on.")] = "auto"
+    instructions: Annotated[str | None, Option(help="How to speak or, on VoiceDesign, who speaks.")] = None
+    ref_audio: Annotated[Path | None, Option(help="A clip of the voice to clone, on Base.")] = None
+    ref_text: Annotated[str | None, Option(help="The words of that clip.")] = None
+    x_vector_only_mode: Annotated[bool | None, Option(help="Clone without the clip's words.")] = None
+    non_streaming_mode: Annotated[bool | None, Option(help="Put all the text in the prompt.")] = None
+    max_frames: Annotated[int | None, Option(help="The most frames in all, at 12.5 a second.")] = None
+    speed: Annotated[float | None, Option(help="From 0.25 to 4, at the same pitch.")] = None
+
+
 def speak(
     model: ModelArgument,
-    output: Annotated[Path, typer.Option("--output", "-o", help="The file to write: .wav or .pcm.")],
+    output: Annotated[Path, Option("--output", "-o", help="A .wav, .pcm, .flac, .mp3, .opus or .aac file.")],
+    speech: SpeechFlags,
     load: LoadFlags,
     sampling: SamplingFlags,
-    text: Annotated[str | None, typer.Argument(help="Left out, it is read from standard input.")] = None,
-    file: Annotated[Path | None, typer.Option(help="Read the text from this file.")] = None,
-    voice: Annotated[str | None, typer.Option(help="By default, the checkpoint's first.")] = None,
-    language: Annotated[str, typer.Option(help="english, chinese, and so on.")] = "auto",
-    instructions: Annotated[str | None, typer.Option(help="How to speak.")] = None,
-    non_streaming_mode: Annotated[bool | None, typer.Option(help="Put all the text in the prompt.")] = None,
-    max_frames: Annotated[int | None, typer.Option(help="The most frames, at 12.5 a second.")] = None,
+    text: Annotated[str | None, Argument(help="Left out, it is read from standard input.")] = None,
+    file: Annotated[Path | None, Option(help="Read the text from this file.")] = None,
 ) -> None:
-    """Speak a text into an audio file."""
-    from omnihal.audio_file import audio_writer, check_audio_path
+    """Speak a text of any length into an audio file."""
+    from omnihal.audio.file import audio_writer, check_audio_path
     from omnihal.model import Model
     from omnihal.models.families import as_speaker
+    from omnihal.speech.order import Order
+    from omnihal.speech.references import References
+    from omnihal.speech.voices import Voices
 
     check_audio_path(output)
     text, plan = read_text(text, file), load.plan(model)
-    options: Any = {
-        "voice": voice,
-        "language": language,
-        "instructions": instructions,
-        "non_streaming_mode": non_streaming_mode,
-        "max_frames": max_frames,
-        **asdict(sampling),
-    }
-    as_speaker(plan.front_end).request(text, options, plan.max_context, streamed=True)  # Before the download.
+    options: Any = asdict(speech) | asdict(sampling)
+    front_end = as_speaker(plan.front_end)
+    references = References(front_end, Voices(plan.settings.voices_dir))
+    Order.check(front_end, references, text, options, plan.max_context, streamed=True)  # Before the download.
     plan = plan.download()
     with progress(f"Loading {model}") as show, Model(plan) as loaded:
         chunks = loaded.stream_speech(text, **options)
@@ -50,7 +57,8 @@ def speak(
             for chunk in chunks:
                 write(chunk.audio)
                 seconds += len(chunk.audio) / chunk.sample_rate
-                show(f"Spoken {seconds:.1f} s")
+                share = f", {chunk.characters / len(text):.0%} of the text" if chunk.characters else ""
+                show(f"Spoken {seconds:.1f} s{share}")
     device = f"simulated {loaded.device}" if loaded.simulated else loaded.device
     cut = "; stopped at the length limit" if chunk.finish_reason == "length" else ""
     print(f"omnihal: wrote {seconds:.2f} s to {output} on {device}{cut}", file=sys.stderr)

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 import numpy as np
 from numpy.typing import NDArray
 
-from omnihal.audio_file import audio_writer
+from omnihal.audio.file import audio_writer
 from omnihal.runtime.messages import FinishReason
 
 
@@ -18,6 +18,8 @@ class Speech:
     codes: NDArray[np.int64]
     """[frames, 16]"""
     finish_reason: FinishReason
+    """`length` if the speech, or any part of a long text, was cut off at a bound."""
+    prompt_tokens: int
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """The suffix picks the format."""
@@ -32,3 +34,7 @@ class SpeechChunk:
     codes: NDArray[np.int64]
     finish_reason: FinishReason | None
     """Set on the last chunk, which may hold no audio."""
+    prompt_tokens: int
+    """Of the parts begun so far."""
+    characters: int
+    """How much of the text the parts that have ended cover."""

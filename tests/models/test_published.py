@@ -16,7 +16,8 @@ from omnihal.runtime.checkpoint import Checkpoint
 from omnihal.runtime.weights import WeightLoader
 
 PUBLISHED = Path(__file__).parents[3] / "shared" / "reference" / "qwen3-tts" / "published"
-NAMES = ["Qwen3-TTS-12Hz-0.6B-CustomVoice", "Qwen3-TTS-12Hz-1.7B-CustomVoice"]
+SIZES = ["0.6B-CustomVoice", "1.7B-CustomVoice", "1.7B-VoiceDesign", "0.6B-Base", "1.7B-Base"]
+NAMES = [f"Qwen3-TTS-12Hz-{size}" for size in SIZES]
 
 pytestmark = pytest.mark.skipif(not PUBLISHED.is_dir(), reason="the published configs are absent")
 
@@ -45,6 +46,7 @@ def test_every_published_tensor_is_taken_with_its_shape_or_left_with_a_reason(na
     assert model.read_names == set(model.shapes)
     left = {name for name in set(codec.shapes) - codec.read_names if not name.startswith("encoder.")}
     assert left == {f"decoder.quantizer.{group}.input_proj.weight" for group in ("rvq_first", "rvq_rest")}
+    assert any(name.startswith("encoder.") for name in codec.read_names) == name.endswith("Base")
     assert pipeline.decoder.shape.samples == 1920
 
 

@@ -13,7 +13,7 @@ from omnihal.platforms.ops.sampling import Draw, Penalty, adjusted_logits, final
 from omnihal.runtime.checkpoint import Checkpoint
 from omnihal.runtime.sampler import Sampler
 from tests.engines import drive
-from tests.speech_cases import CASES, CUSTOM_VOICE, INDEX, TOLERANCES, golden, options
+from tests.speech_cases import CASES, CUSTOM_VOICE, INDEX, TOLERANCES, assert_matches, golden, options
 
 # The interpreter takes seconds a frame, so it runs the shortest case alone.
 EACH_CASE = [pytest.param(n, marks=() if n == "cv_eos_earliest" else pytest.mark.heavy) for n in CASES]
@@ -27,14 +27,6 @@ def model(target):
     assert stats.free_pages == stats.total_pages
     if open_platform(**target).info.graphs:
         assert stats.graph_replays > 0 and stats.eager_decode_steps == 0
-
-
-def assert_matches(case, codes, audio, finish_reason):
-    expected = golden(case)
-    np.testing.assert_array_equal(codes, expected["codes"])
-    np.testing.assert_allclose(audio, expected["waveform"], rtol=0, atol=TOLERANCES["waveform"])
-    assert audio.dtype == np.float32
-    assert finish_reason == {"eos": "stop", "max_new_tokens": "length"}[case["expect"]["stop"]]
 
 
 @pytest.mark.parametrize("name", EACH_CASE)

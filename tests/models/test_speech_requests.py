@@ -47,6 +47,12 @@ def test_special_tokens_in_the_text_and_the_instructions_stay_text():
         assert ids.count(special) == plain.count(special)
 
 
+def test_added_tokens_that_are_not_marked_special_stay_text_too():
+    added = json.loads((CUSTOM_VOICE / "tokenizer_config.json").read_text())["added_tokens_decoder"]
+    ids = [int(id) for id, entry in added.items() if entry["content"] in ("<think>", "<tool_call>")]
+    assert len(ids) == 2 and not np.isin(request("<think><tool_call>").prompt.inputs[:, 0], ids).any()
+
+
 def test_blank_lines_around_the_text_change_nothing():
     np.testing.assert_array_equal(request("\n\n Hello.\r\n").prompt.inputs, request("Hello.").prompt.inputs)
 
@@ -69,6 +75,7 @@ def test_the_small_model_leaves_instructions_out_and_says_so(tmp_path, caplog):
         ({"text": "1" * 200}, "tokens, and the context of 200"),
         ({"text": "1" * 200, "non_streaming_mode": False}, "tokens, and the context of 200"),
         ({"text": "a" * 10_000_000}, "10000000 characters"),
+        ({"speed": 4.1}, "speed must be a number from 0.25 to 4"),
         ({"max_frames": 0}, "max_frames must be an integer from 1"),
         ({"temperature": float("nan")}, "temperature must be a number"),
         ({"top_p": 0}, "top_p must be a number"),

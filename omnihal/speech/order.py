@@ -1,0 +1,68 @@
+"""Checks a speech call as far as that is possible with no engine."""
+
+from collections.abc import Iterable, Mapping, Set
+from dataclasses import dataclass, replace
+
+from omnihal.models.qwen3_tts import SpeechFrontEnd, SpeechOptions
+from omnihal.models.qwen3_tts.script import Script
+from omnihal.runtime import checks
+from omnihal.runtime.client import Client
+from omnihal.runtime.errors import InvalidRequest
+from omnihal.speech.narration import whole_parts
+from omnihal.speech.parts import LONGEST
+from omnihal.speech.references import Cloning, References
+
+MAX_CHARACTERS = 10_000_000
+"""Of a text given whole: about a week of speech."""
+_MOST_TOKENS = 4 * LONGEST
+"""Of a part. A token holds at least a byte."""
+
+
+@dataclass(frozen=True)
+class Order:
+    text: str | Iterable[object]
+    script: Script
+    """With a stand-in for the clone, if there is one."""
+    cloning: Cloning | None
+
+    @staticmethod
+    def check(
+        front_end: SpeechFrontEnd,
+        references: References,
+        text: object,
+        options: SpeechOptions,
+        max_context: int,
+        streamed: bool,
+    ) -> "Order":
+        checks.known_options(options, SpeechOptions)
+        if not isinstance(text, Iterable) or isinstance(text, bytes | bytearray | Mapping | Set):
+            raise InvalidRequest(
+                f"text must be a string or an iterable of strings, not {type(text).__name__}"
+            )
+        cloning = references.find(options)
+        clone = cloning.stand_in if cloning else None
+        script = front_end.script(options, max_context, streamed, clone, live=not isinstance(text, str))
+        if isinstance(text, str):
+            _check_text(text, script)
+        return Order(text, script, cloning)
+
+    def voiced(self, client: Client) -> Script:
+        """The script with its real clone, which may take device work."""
+        if self.cloning is None:
+            return self.script
+        clone, voicing = self.cloning.clone(client), self.script.voicing
+        vectors = dict.fromkeys(voicing.vectors, clone.embedding)
+        codes = None if voicing.ref_codes is None else clone.codes
+        return replace(self.script, voicing=replace(voicing, vectors=vectors, ref_codes=codes))
+
+
+def _check_text(text: str, script: Script) -> None:
+    if len(text) > MAX_CHARACTERS:
+        raise InvalidRequest(
+            f"the text has {len(text)} characters; the most is {MAX_CHARACTERS}, so split it"
+        )
+    if not checks.text("text", text).replace("\ufeff", "").strip():
+        raise InvalidRequest("the text is empty")
+    if script.length(_MOST_TOKENS) >= script.max_context:
+        for words, _ in whole_parts(text):
+            script.check(len(script.layout.encode(words)))

@@ -1,0 +1,126 @@
+"""Runs speech calls: joins the parts of a text into one stream, bounds it and sets its pace."""
+
+import logging
+from collections.abc import Generator, Iterable, Iterator
+from contextlib import closing
+from dataclasses import replace
+
+import numpy as np
+
+from omnihal.audio.tempo import Tempo
+from omnihal.models.qwen3_tts import SpeechFrontEnd, SpeechOptions
+from omnihal.runtime.cancellation import Cancellation
+from omnihal.runtime.client import Client
+from omnihal.runtime.errors import Cancelled
+from omnihal.runtime.messages import FinishReason, Output
+from omnihal.speech.narration import Narration, Part
+from omnihal.speech.order import Order
+from omnihal.speech.references import References
+from omnihal.speech.results import Speech, SpeechChunk
+from omnihal.speech.voices import Voices
+from omnihal.text.results import TextChunk
+
+log = logging.getLogger("omnihal")
+
+SpeechText = str | Iterable[str] | Iterable[TextChunk]
+
+
+class Speaker:
+    def __init__(
+        self, front_end: SpeechFrontEnd, client: Client, voices: Voices, parallel: int | None = None
+    ) -> None:
+        """`parallel` parts of one text run at once. By default they leave half the batch to other calls."""
+        self._front_end, self._client, self._saved = front_end, client, voices
+        self._references = References(front_end, voices)
+        self._parallel = parallel or max(2, client.ready.limits.max_batch // 2)
+        self.task, self.takes_instructions = front_end.task, front_end.takes_instructions
+        self.languages = front_end.layout.languages
+        self.sample_rate = front_end.blueprint.codec.sample_rate
+
+    @property
+    def voices(self) -> tuple[str, ...]:
+        if self.task == "base":
+            return tuple(voice.name for voice in self._saved.list())
+        return tuple(self._front_end.layout.voices) if self.task == "custom_voice" else ()
+
+    def speak(self, text: SpeechText, options: SpeechOptions) -> Speech:
+        chunks = list(self.stream(text, options, streamed=False))
+        audio, codes = np.concatenate([c.audio for c in chunks]), np.concatenate([c.codes for c in chunks])
+        assert chunks[-1].finish_reason is not None
+        return Speech(audio, self.sample_rate, codes, chunks[-1].finish_reason, chunks[-1].prompt_tokens)
+
+    def stream(
+        self,
+        text: SpeechText,
+        options: SpeechOptions,
+        streamed: bool,
+        cancellation: Cancellation | None = None,
+    ) -> Generator[SpeechChunk, None, None]:
+        """Checks its arguments now, and starts at the first `next`. Unless `streamed`, a chunk is a part."""
+        context = self._client.ready.limits.max_context
+        order = Order.check(self._front_end, self._references, text, options, context, streamed)
+        return self._run(order, Tempo(order.script.speed, self.sample_rate), cancellation or Cancellation())
+
+    def _run(
+        self, order: Order, tempo: Tempo, cancellation: Cancellation
+    ) -> Generator[SpeechChunk, None, None]:
+        cancellation.check()
+        narration = Narration(order.voiced(self._client), self._client, self._parallel, Cancellation())
+        cancellation.watch(narration.stop.cancel)
+        text = order.text
+        try:
+            parts = narration.of_text(text) if isinstance(text, str) else narration.of_pieces(text)
+            for chunk in _bounded(self._joined(parts, order), order.script.max_frames):
+                if chunk.finish_reason:
+                    narration.stop.cancel()  # The caller need not ask for another chunk.
+                yield replace(chunk, audio=tempo.add(chunk.audio, bool(chunk.finish_reason)))
+        finally:
+            cancellation.unwatch(narration.stop.cancel)
+            narration.stop.cancel()
+
+    def _joined(self, parts: Iterator[Part], order: Order) -> Iterator[SpeechChunk]:
+        reason: FinishReason = "stop"
+        tokens = characters = 0
+        for part in parts:
+            for output in _outputs(part):
+                assert output.signal is not None
+                end = part.end if output.finish_reason else None
+                if output.finish_reason == "length":
+                    reason = "length"
+                    if end and not end.ends_text and order.script.max_frames is None:
+                        log.warning("the part that ends at character %d was cut off", end.characters)
+                characters = end.characters if end else characters
+                last = reason if end and end.ends_text else None
+                so_far = tokens + order.script.length(part.tokens)
+                yield SpeechChunk(output.signal, self.sample_rate, output.ids, last, so_far, characters)
+                if last:
+                    return
+            tokens += order.script.length(part.tokens)
+        # The last part's speech ended before its live text did.
+        assert part.end is not None
+        silence, no_codes = np.zeros(0, np.float32), output.ids[:0]
+        yield SpeechChunk(silence, self.sample_rate, no_codes, reason, tokens, part.end.characters)
+
+
+def _outputs(part: Part) -> Iterator[Output]:
+    with closing(part.ticket):
+        try:
+            yield from part.ticket.outputs()
+        except Cancelled:
+            if part.error is None:
+                raise
+        else:
+            return
+    raise part.error
+
+
+def _bounded(chunks: Iterator[SpeechChunk], max_frames: int | None) -> Iterator[SpeechChunk]:
+    frames = 0
+    for chunk in chunks:
+        if max_frames is not None and frames + len(chunk.codes) >= max_frames:
+            kept = max_frames - frames
+            audio = chunk.audio[: len(chunk.audio) // len(chunk.codes) * kept]
+            yield replace(chunk, audio=audio, codes=chunk.codes[:kept], finish_reason="length")
+            return
+        frames += len(chunk.codes)
+        yield chunk

@@ -1,0 +1,73 @@
+"""Designed and cloned voices against what the official code computes."""
+
+from concurrent.futures import ThreadPoolExecutor
+
+import numpy as np
+import pytest
+
+import omnihal
+from omnihal.platforms import open_platform
+from tests.speech_cases import ALL_CASES, BASE, VOICE_DESIGN, assert_matches, golden, options
+
+pytestmark = pytest.mark.heavy
+DESIGNED = [case for case in ALL_CASES.values() if case["task"] == "voice_design"]
+CLONED = [case for case in ALL_CASES.values() if case["task"] == "base"]
+
+
+def load(folder, target, **settings):
+    return omnihal.load(folder, **target, dtype="float32", strict=True, **{"max_batch": 4} | settings)
+
+
+def whole(model, case):
+    speech = model.speak(**options(case))
+    assert_matches(case, speech.codes, speech.audio, speech.finish_reason)
+    assert speech.prompt_tokens >= case["expect"]["prompt_length"]
+
+
+def streamed(model, case, cut=lambda text: text):
+    arguments = options(case)
+    chunks = list(model.stream_speech(cut(arguments.pop("text")), **arguments))
+    assert len(chunks[0].codes) == 1
+    codes, audio = np.concatenate([c.codes for c in chunks]), np.concatenate([c.audio for c in chunks])
+    assert_matches(case, codes, audio, chunks[-1].finish_reason)
+
+
+def live(model, case):
+    streamed(model, case, cut=iter)
+
+
+def together(model, ways, cases):
+    with ThreadPoolExecutor(16) as pool:
+        for call in [pool.submit(way, model, case) for way in ways for case in cases]:
+            call.result()
+
+
+@pytest.mark.parametrize(
+    ("folder", "cases"), [(VOICE_DESIGN, DESIGNED), (BASE, CLONED)], ids=["design", "base"]
+)
+def test_every_case_matches_its_golden_whole_and_from_live_text(target, folder, cases):
+    with load(folder, target) as model:
+        together(model, [whole, live], cases)
+        stats = model.stats()
+    assert stats.free_pages == stats.total_pages and stats.cached_tokens > 0
+    assert not open_platform(**target).info.graphs or stats.eager_decode_steps == 0
+
+
+def test_clones_match_their_goldens_when_preempted_and_chunked(target):
+    cases = [case for case in CLONED if "icl" in case["name"]]
+    with load(BASE, target, kv_tokens=80, prefill_chunk=7, prefix_cache=False) as model:
+        together(model, [streamed], cases)
+        assert model.stats().preemptions > 0
+
+
+def test_the_prefix_cache_tells_two_speakers_of_one_text_apart(target):
+    case = ALL_CASES["base_xvector_auto"]
+    arguments = options(case) | {"ref_audio": None, "max_frames": 3, "text": "One page of rows, and more."}
+    embedding = golden(case)["speaker_embedding"]
+    with load(BASE, target) as model:
+        first, other, again = (
+            model.speak(**arguments, speaker_embedding=vector).codes.tolist()
+            for vector in (embedding, -4 * embedding, embedding)
+        )
+        assert model.stats().cached_tokens == 16  # Only the third call's.
+    assert first == again != other
