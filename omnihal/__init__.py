@@ -9,7 +9,7 @@ if TYPE_CHECKING:
     from omnihal.runtime.errors import CheckpointError, InvalidRequest
     from omnihal.runtime.messages import Stats
     from omnihal.speech.results import Speech, SpeechChunk
-    from omnihal.text.results import Text, TextChunk
+    from omnihal.text.results import Logprobs, Text, TextChunk
 
 __version__ = "0.1.0"
 
@@ -18,6 +18,7 @@ __all__ = [
     "DeviceUnavailable",
     "Error",
     "InvalidRequest",
+    "Logprobs",
     "Model",
     "Speech",
     "SpeechChunk",
@@ -32,7 +33,7 @@ _HOMES = {
     "omnihal.model": ("Model", "load"),
     "omnihal.platforms.errors": ("DeviceUnavailable", "Error"),
     "omnihal.speech.results": ("Speech", "SpeechChunk"),
-    "omnihal.text.results": ("Text", "TextChunk"),
+    "omnihal.text.results": ("Logprobs", "Text", "TextChunk"),
     "omnihal.runtime.errors": ("CheckpointError", "InvalidRequest"),
     "omnihal.runtime.messages": ("Stats",),
 }

@@ -1,31 +1,29 @@
 """Turns tokens into text as they arrive, without splitting a character."""
 
+import codecs
 from collections.abc import Iterable
 
 from omnihal.models.tokenizer import Tokenizer
 
 
 class Detokenizer:
-    def __init__(self, tokenizer: Tokenizer | None) -> None:
-        self._tokenizer = tokenizer
-        self._shown: list[
-            int
-        ] = []  # The last piece's tokens: how a token reads can depend on the one before.
-        self._held: list[int] = []
+    """Holds at most the bytes of one character, so its cost is the same for every token."""
+
+    def __init__(self, tokenizer: Tokenizer | None, verbatim: bool = False) -> None:
+        """Some tokenizers drop the space that a text starts with. `verbatim` keeps it."""
+        self._tokenizer, self._first = tokenizer, not verbatim
+        self._decoder = codecs.getincrementaldecoder("utf-8")("replace")
 
     def add(self, ids: Iterable[int], last: bool) -> str:
-        """Goes token by token, so that the text does not depend on how the ids are grouped."""
-        pieces = []
-        for id in ids:
-            self._held.append(id)
-            pieces.append(self._release(unfinished=False))
-        return "".join(pieces) + (self._release(unfinished=True) if last else "")
+        return self._decoder.decode(b"".join(map(self._bytes, ids)), last)
 
-    def _release(self, unfinished: bool) -> str:
-        if self._tokenizer is None:
-            return ""
-        text = self._tokenizer.decode(self._shown + self._held)[len(self._tokenizer.decode(self._shown)) :]
-        if not unfinished and (not text or text.endswith("\ufffd")):
-            return ""
-        self._shown, self._held = self._held, []
-        return text
+    def _bytes(self, id: int) -> bytes:
+        tokenizer = self._tokenizer
+        if tokenizer is None or id in tokenizer.special_ids:
+            return b""
+        spelling = tokenizer.token_bytes(id)
+        if self._first and spelling:
+            self._first = False
+            if "\ufffd" not in (opening := tokenizer.decode([id])):
+                return opening.encode()
+        return spelling

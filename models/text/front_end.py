@@ -41,6 +41,17 @@ class TextFrontEnd:
     def detokenizer(self) -> Detokenizer:
         return Detokenizer(self._tokenizer)
 
+    def encode(self, text: str, max_context: int) -> list[int]:
+        """A prompt with no chat template around it."""
+        if self._tokenizer is None:
+            raise InvalidRequest("this checkpoint has no tokenizer.json; give the prompt as token ids")
+        check_characters("the prompt", len(checks.text("the prompt", text)), max_context)
+        return self._tokenizer.encode(text, whole_prompt=True)
+
+    def token_bytes(self, id: int) -> bytes:
+        id = checks.integer("a token id", id, 0, self.blueprint.vocabulary - 1)
+        return self._tokenizer.token_bytes(id) if self._tokenizer else b""
+
     def request(self, prompt: Prompt, options: TextOptions, max_context: int, streamed: bool) -> Request:
         checks.known_options(options, TextOptions)
         max_tokens = options.get("max_tokens")

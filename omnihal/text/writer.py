@@ -17,7 +17,7 @@ class Writer:
     def write(self, prompt: Prompt, options: TextOptions) -> Text:
         (whole,) = self.stream(prompt, options, streamed=False)
         assert whole.finish_reason is not None
-        return Text(whole.text, whole.token_ids, whole.finish_reason)
+        return Text(whole.text, whole.token_ids, whole.finish_reason, whole.prompt_tokens)
 
     def stream(
         self, prompt: Prompt, options: TextOptions, streamed: bool, cancellation: Cancellation | None = None
@@ -25,6 +25,14 @@ class Writer:
         """Checks its arguments at once, and starts at the first `next`."""
         request = self._front_end.request(prompt, options, self._client.ready.limits.max_context, streamed)
         return self._chunks(request, cancellation)
+
+    def encode(self, text: str) -> list[int]:
+        """A prompt with no chat template around it. Special tokens typed in it stay text."""
+        return self._front_end.encode(text, self._client.ready.limits.max_context)
+
+    def token_bytes(self, id: int) -> bytes:
+        """They may be part of a character. A special token gives its name."""
+        return self._front_end.token_bytes(id)
 
     def _chunks(
         self, request: Request, cancellation: Cancellation | None
@@ -34,4 +42,4 @@ class Writer:
             for output in outputs:
                 ids, reason = output.ids[:, 0].tolist(), output.finish_reason
                 text = detokenizer.add(ids[:-1] if reason == "stop" else ids, bool(reason))
-                yield TextChunk(text, ids, reason)
+                yield TextChunk(text, ids, reason, len(request.prompt))
