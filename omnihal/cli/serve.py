@@ -1,6 +1,10 @@
 """`omnihal serve`."""
 
 import importlib.util
+import os
+import signal
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Annotated, Any
@@ -92,7 +96,23 @@ def serve(
 ) -> None:
     """Serve a model over OpenAI's API."""
     options, settings = server.options(), peers.applied(load.settings())
+    with _stopping_at_once():
+        _serve(model, settings, options, host, port)
 
+
+@contextmanager
+def _stopping_at_once() -> Iterator[None]:
+    """Until the server takes the signals over, nothing has started that needs ending."""
+    numbers = (signal.SIGINT, signal.SIGTERM)
+    before = [signal.signal(number, lambda *_: os._exit(0)) for number in numbers]
+    try:
+        yield
+    finally:
+        for number, handler in zip(numbers, before, strict=True):
+            signal.signal(number, handler)
+
+
+def _serve(model: str, settings: dict[str, Any], options: ServerOptions, host: str, port: int) -> None:
     from omnihal.runtime.errors import InvalidRequest
 
     if missing := [name for name in _EXTRA if importlib.util.find_spec(name) is None]:

@@ -2,11 +2,14 @@
 
 import asyncio
 import logging
+import os
+import resource
 import signal
 import socket
 import sys
+import threading
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from time import monotonic
 
 import uvicorn
@@ -20,10 +23,11 @@ from omnihal.server.service import Service
 
 log = logging.getLogger("omnihal")
 
-DRAIN_SECONDS = 25  # With the flush, inside the 30 s after which Kubernetes kills.
+DRAIN_SECONDS, EXIT_SECONDS = 20, 8  # Together inside the 30 s after which Kubernetes kills.
 FLUSH_SECONDS = 3
 LINGER_SECONDS = 5
 MAX_MESSAGE_BYTES = 32 * MIB  # A WebSocket's first message may carry a reference clip.
+_DESCRIPTORS = 65_536
 _POLL_SECONDS = 0.05
 
 
@@ -42,6 +46,7 @@ def host(service: Service, listener: socket.socket) -> None:
     """Returns after a signal. Raises if the model does not load, or its worker cannot be kept running."""
     if service.options.api_key is None and not is_loopback(listener.getsockname()[0]):
         log.warning("anyone who can reach %s can use this server; set --api-key", _url(listener))
+    _allow_connections()
     config = uvicorn.Config(
         create_app(service),
         log_level="warning",
@@ -94,8 +99,23 @@ class _Server(uvicorn.Server):
             await asyncio.sleep(LINGER_SECONDS)  # For a probe to see the 503.
         while service.admitted and monotonic() < self._deadline:
             await asyncio.sleep(_POLL_SECONDS)
+        if service.phase == "stopping":
+            # A download, or a worker stuck on its device, would hold up the exit. The worker follows us.
+            last_resort = threading.Timer(EXIT_SECONDS, os._exit, [0])
+            last_resort.daemon = True
+            last_resort.start()
         await asyncio.to_thread(service.close)
         self.should_exit = True
+
+
+def _allow_connections() -> None:
+    """The usual limit of 1024 descriptors would refuse a burst before the queue could answer it."""
+    soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+    with suppress(ValueError, OSError):
+        if 0 <= soft < _DESCRIPTORS:
+            resource.setrlimit(
+                resource.RLIMIT_NOFILE, (_DESCRIPTORS if hard < 0 else min(hard, _DESCRIPTORS), hard)
+            )
 
 
 def _url(listener: socket.socket) -> str:
@@ -106,8 +126,10 @@ def _url(listener: socket.socket) -> str:
 def _announcement(service: Service, listener: socket.socket) -> str:
     ready = service.ready
     limits, simulated = ready.limits, " (simulated)" if ready.platform.simulated else ""
+    share = service.plan.settings.memory_fraction
+    budget = f" within {share:.1%} of the device's memory" if share else ""
     return (
         f"serving {service.model_name} at {_url(listener)} on {ready.platform.name}{simulated} in "
-        f"{dtype_name(ready.dtype)}: a KV pool of {limits.pages * limits.page_size} tokens, "
+        f"{dtype_name(ready.dtype)}: a KV pool of {limits.pages * limits.page_size} tokens{budget}, "
         f"{limits.max_batch} requests at once, {limits.max_context} tokens each"
     )

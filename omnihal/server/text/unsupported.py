@@ -1,0 +1,39 @@
+"""Fields of OpenAI's API and of other servers' that would change a reply, and that we cannot honour."""
+
+from collections.abc import Mapping
+
+from omnihal.server.errors import ApiError
+
+Neutral = Mapping[str, tuple[object, ...]]
+"""For each field, the values that ask for nothing. Null and empty ones always do."""
+
+_OFF = """
+    tools functions logit_bias presence_penalty frequency_penalty audio prediction store suffix
+    web_search_options moderation images videos audios hidden_states return_hidden_states prompt_embeds
+    min_p top_a min_tokens stop_token_ids stop_regex bad_words allowed_token_ids logits_processors
+    custom_logit_processor use_beam_search early_stopping mirostat repeat_last_n no_repeat_ngram_size
+    include_stop_str_in_output no_stop_trim truncate_prompt_tokens continue_final_message documents
+    chat_template chat_template_kwargs mm_processor_kwargs return_tokens_as_token_ids return_token_ids
+    guided_json guided_regex guided_choice guided_grammar structured_outputs structural_tag grammar ebnf
+    lora_path lora priority cache_salt extra_params max_new_tokens echo prompt_logprobs top_logprobs
+"""
+
+REQUEST: Neutral = {
+    **dict.fromkeys(_OFF.split(), (0,)),
+    **dict.fromkeys(("length_penalty", "typical_p", "repeat_penalty", "best_of"), (1,)),
+    **dict.fromkeys(("add_generation_prompt", "skip_special_tokens"), (True,)),
+    **dict.fromkeys(("tool_choice", "function_call"), ("none", "auto")),
+    "modalities": (["text"],),
+    "reasoning_effort": ("none",),
+    "verbosity": ("medium",),
+    "add_special_tokens": (),
+}
+MESSAGE: Neutral = dict.fromkeys(("tool_calls", "function_call", "tool_call_id", "audio", "refusal"), ())
+
+
+def refuse_unsupported(given: Mapping[str, object] | None, neutral: Neutral, where: str = "") -> None:
+    """`given` is what a body has beyond the fields that its route declares."""
+    for name, value in (given or {}).items():
+        if name in neutral and value not in (None, "", [], {}, *neutral[name]):
+            message = f"{where}{name} is not supported here; leave it out"
+            raise ApiError(400, message, param=where + name, code="unsupported_parameter")
