@@ -62,6 +62,7 @@ def as_api_error(error: BaseException) -> ApiError:
         named = re.match(r"(\w+) must be |unknown (\w+) ['\"]", str(error))  # As `checks` words them.
         return ApiError(400, str(error), param=named and (named[1] or named[2]))
     if isinstance(error, Error):
+        log.error("a request failed: %s", error)
         return ApiError(500, str(error), code="engine_error")
     log.error("a request failed", exc_info=error)
     return ApiError(500, "the server failed; its log has the cause", code="internal_error")
@@ -89,7 +90,7 @@ def _schema_error(error: RequestValidationError | ValidationError) -> ApiError:
     start = 1 if isinstance(error, RequestValidationError) else 0  # Past "body" or "query".
     # Of a union's branches, the one that got furthest is the one that the client meant.
     alike = [each for each in problems if each["loc"][: start + 1] == first["loc"][: start + 1]]
-    problem = max(alike, key=lambda each: len(each["loc"]))
+    problem = max(alike, key=lambda each: (len(each["loc"]), [i for i in each["loc"] if type(i) is int]))
     if not (steps := [step for step in problem["loc"][start:] if not _is_branch(step)]):
         if problem["type"] == "value_error":
             return ApiError(400, problem["msg"].removeprefix("Value error, "))
