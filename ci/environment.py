@@ -12,7 +12,7 @@ import subprocess
 import sys
 import sysconfig
 import venv
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from importlib.util import find_spec
 from pathlib import Path
 
@@ -77,27 +77,28 @@ def provide_torch(environment: Environment) -> None:
     environment.borrow(site_folders())
 
 
-def without_torch(declared: Sequence[str], extra: str | None) -> list[str]:
+def without_torch(declared: Sequence[str], extras: Collection[str]) -> list[str]:
     """The requirements to hand to pip.
 
-    Asked for torch, even one that is installed, pip also enforces torch's own pin on Triton.
+    Asked for torch, even one that is installed, pip also enforces torch's own pin on Triton. An extra that
+    names omnihal itself would ask for it too.
     """
     wanted = []
     for line in declared:
-        requirement, *extras = re.split(r"""\s*(?:;|\band)\s*extra == ["'](.+)["']$""", line)
-        if not re.match(r"torch(?![\w.-])", requirement) and (not extras or extras[0] == extra):
+        requirement, *extra = re.split(r"""\s*(?:;|\band)\s*extra == ["'](.+)["']$""", line)
+        if not re.match(r"(torch|omnihal)(?![\w.-])", requirement) and (not extra or extra[0] in extras):
             wanted.append(requirement)
     return wanted
 
 
-def install_project(environment: Environment, extra: str | None) -> None:
+def install_project(environment: Environment, extras: Collection[str]) -> None:
     environment.install("--no-deps", "--editable", str(ROOT))
     declared = environment.evaluate(
         "json, importlib.metadata as metadata", "json.dumps(metadata.requires('omnihal'))"
     )
     # A vendor's torch is built against the NumPy beside it.
     held = [f"numpy=={environment.version('numpy')}"] if environment.has("numpy") else []
-    environment.install(*without_torch(json.loads(declared), extra), *held)
+    environment.install(*without_torch(json.loads(declared), extras), *held)
 
 
 def provide_triton(environment: Environment) -> None:
@@ -124,7 +125,7 @@ def main() -> None:
     try:
         environment.create()
         provide_torch(environment)
-        install_project(environment, "test" if testing else None)
+        install_project(environment, ("test", "serve", "ray") if testing else ())
     except subprocess.CalledProcessError as error:
         sys.exit(f"set-up failed at: {' '.join(map(str, error.cmd))}")
     if testing:

@@ -35,7 +35,7 @@ def _usable(platform: str) -> str:
 
 # The longest come first, so that the last to finish is a short one.
 ROWS = (
-    Row("cpu", (_check("cpu"), _pytest("--device cpu"))),
+    Row("cpu", (_check("cpu"), _pytest("--device cpu -m 'not browser and not cluster'"))),
     Row("sim", _on_device("sim"), _usable("sim"), simulated=True),
     Row("musa-simulated", _on_device("musa --simulate"), _usable("musa --simulate"), simulated=True),
     Row(
@@ -47,6 +47,8 @@ ROWS = (
     Row("interpreter", (_pytest("-m device --device interpreter"),), _usable("interpreter")),
     Row("cuda", _on_device("cuda"), _usable("cuda"), hardware=True),
     Row("musa", _on_device("musa"), _usable("musa"), hardware=True),
+    Row("cluster", (_pytest("-m cluster"),)),
+    Row("browser", (_pytest("-m browser"),), "python -m ci.needs program chromium"),
     Row(
         "lint",
         ("ruff check", "ruff format --check", "mypy", "lint-imports --no-cache", "python -m ci.boundary"),

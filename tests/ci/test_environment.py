@@ -37,7 +37,8 @@ def test_pip_is_never_asked_for_torch():
         "torchless",
         'pytest>=8; extra == "test"',
         'tomli; python_version < "3.11" and extra == "test"',
+        'omnihal[serve]; extra == "test"',
         'ray; extra == "ray"',
     ]
-    assert without_torch(declared, None) == ["torchless"]
-    assert without_torch(declared, "test") == ["torchless", "pytest>=8", 'tomli; python_version < "3.11"']
+    assert without_torch(declared, []) == ["torchless"]
+    assert without_torch(declared, ["test"]) == ["torchless", "pytest>=8", 'tomli; python_version < "3.11"']
