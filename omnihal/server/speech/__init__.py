@@ -1,0 +1,9 @@
+"""The speech routes. All read `fields`, turn them into a call by `translation`, and speak by `synthesis`."""
+
+from fastapi import APIRouter
+
+from omnihal.server.speech import batch, clips, live, realtime, voices
+
+router = APIRouter()
+for _module in (clips, batch, voices, live, realtime):
+    router.include_router(_module.router)

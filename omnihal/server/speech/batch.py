@@ -1,0 +1,138 @@
+"""`POST /v1/audio/speech/batch`: several whole clips, of which each succeeds or fails alone."""
+
+import asyncio
+import base64
+import json
+import threading
+from collections import deque
+from collections.abc import Iterator
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
+
+from fastapi import APIRouter, Request, Response
+from pydantic import Field
+
+from omnihal.runtime.errors import Cancelled
+from omnihal.server.bodies import body_limit
+from omnihal.server.errors import ApiError, as_api_error
+from omnihal.server.gate import request_id
+from omnihal.server.job import Run
+from omnihal.server.service import Served, Service
+from omnihal.server.speech import synthesis
+from omnihal.server.speech.clips import MAX_BODY_BYTES, SpeechBody
+from omnihal.server.speech.fields import SpeechFields
+from omnihal.server.speech.names import check_model
+from omnihal.server.speech.synthesis import Allowance, Outcome
+from omnihal.server.speech.translation import clip_loader, translate
+
+MAX_ITEMS = 32
+MAX_CHARACTERS = 150_000
+
+router = APIRouter()
+
+
+class BatchBody(SpeechFields):
+    """Its speech fields hold for the items that leave them out."""
+
+    items: list[Any] = Field(min_length=1, max_length=MAX_ITEMS)
+    stream: bool | None = None
+    stream_format: str | None = None
+
+
+@dataclass(frozen=True)
+class _Result:
+    index: int
+    succeeded: bool
+    json: bytes
+
+
+@router.post("/v1/audio/speech/batch")
+@body_limit(MAX_BODY_BYTES)
+async def batch(body: BatchBody, request: Request, service: Served) -> Response:
+    check_model(service, body.model)
+    _refuse_streaming(body)
+    texts = [item.get("input") for item in body.items if isinstance(item, dict)]
+    if (characters := sum(len(text) for text in texts if isinstance(text, str))) > MAX_CHARACTERS:
+        message = f"the items have {characters} characters, and the most is {MAX_CHARACTERS}; send fewer"
+        raise ApiError(413, message, param="items", code="too_large")
+    shared = _Batch(body, service)
+    # More at once than the engine runs would only take places in the queue from other callers.
+    lanes = min(len(body.items), service.ready.limits.max_batch)
+    results = await service.start(*[shared.lane] * lanes).collect(request)
+    return Response(
+        await asyncio.to_thread(_reply, request_id(request), results), media_type="application/json"
+    )
+
+
+class _Batch:
+    def __init__(self, body: BatchBody, service: Service) -> None:
+        self._body, self._service, self._speaker = body, service, service.speaker
+        self._waiting = deque(enumerate(body.items))
+        self._allowance, self._lock = Allowance(), threading.Lock()
+        self._shared_clip: bytes | ApiError | None = None
+
+    def lane(self, run: Run) -> Iterator[_Result]:
+        while True:
+            try:
+                index, item = self._waiting.popleft()
+            except IndexError:
+                return
+            try:
+                yield self._speak(index, item, run)
+            except Cancelled:
+                raise
+            except Exception as error:
+                failure = {"index": index, "status": "error", "error": as_api_error(error).body()}
+                yield _Result(index, False, json.dumps(failure).encode())
+
+    def _speak(self, index: int, item: object, run: Run) -> _Result:
+        if not isinstance(item, dict):
+            raise ApiError(400, "an item must be an object with an input", param="items")
+        own, outcome = SpeechBody.model_validate(item), Outcome()
+        _refuse_streaming(own)
+        synthesis.check_input(own.input, streamed=False)
+        call = translate(own.over(self._body), self._service, self._speaker, partial(self._clip, run))
+        clip = synthesis.whole(own.input, call, run, outcome, self._allowance)
+        about = {
+            "index": index,
+            "status": "success",
+            "format": call.format.name,
+            "media_type": call.format.media_type,
+            "finish_reason": outcome.finish_reason,
+            "usage": outcome.usage(),
+        }
+        return _Result(index, True, _with_member(about, b'"audio_data": "', base64.b64encode(clip), b'"'))
+
+    def _clip(self, run: Run, source: str) -> bytes:
+        """The batch's own clip is fetched once."""
+        load = clip_loader(self._service, run.cancellation)
+        if source != self._body.ref_audio:
+            return load(source)
+        with self._lock:
+            if self._shared_clip is None:
+                try:
+                    self._shared_clip = load(source)
+                except ApiError as error:
+                    self._shared_clip = error
+        if isinstance(self._shared_clip, ApiError):
+            raise self._shared_clip
+        return self._shared_clip
+
+
+def _refuse_streaming(body: BatchBody | SpeechBody) -> None:
+    if body.stream or body.stream_format == "sse":
+        message = "a batch is not streamed; use /v1/audio/speech for each text"
+        raise ApiError(400, message, param="stream" if body.stream else "stream_format")
+
+
+def _reply(id: str, results: list[_Result]) -> bytes:
+    succeeded = sum(result.succeeded for result in results)
+    counts = {"id": id, "total": len(results), "succeeded": succeeded, "failed": len(results) - succeeded}
+    ordered = [result.json for result in sorted(results, key=lambda result: result.index)]
+    return _with_member(counts, b'"results": [', b", ".join(ordered), b"]")
+
+
+def _with_member(members: dict[str, Any], *encoded: bytes) -> bytes:
+    """The JSON encoder would hold the interpreter, and so the event loop, while it scanned all the audio."""
+    return b"".join([json.dumps(members)[:-1].encode(), b", ", *encoded, b"}"])

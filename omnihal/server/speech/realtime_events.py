@@ -1,0 +1,102 @@
+"""The events that clients send to `/v1/realtime`, as far as they bear on speech."""
+
+from typing import Annotated, Any, Literal
+
+from pydantic import Field
+
+from omnihal.server.errors import ApiError
+from omnihal.server.speech.fields import Schema, SpeechFields
+
+SAMPLE_RATE = 24_000
+
+Id = Annotated[str, Field(max_length=512)]
+
+
+class _Format(Schema):
+    type: Literal["audio/pcm"] = "audio/pcm"
+
+
+class _Output(SpeechFields):
+    """Every speech field may stand beside OpenAI's `voice` and `speed`."""
+
+    format: _Format | None = None
+    response_format: Literal["pcm"] | None = None
+
+    @classmethod
+    def gathered(cls, data: dict[str, Any]) -> dict[str, Any]:
+        rate = data["format"].get("rate") if isinstance(data.get("format"), dict) else None
+        if rate is not None and data.setdefault("sample_rate", rate) != rate:
+            raise ApiError(400, "format.rate and sample_rate disagree; send one of them", param="sample_rate")
+        return super().gathered(data)
+
+
+class _Audio(Schema):
+    output: _Output = _Output()
+
+
+class Settings(Schema):
+    """What a session and a response both take."""
+
+    audio: _Audio = _Audio()
+    instructions: str | None = None
+    """A prompt for a chat model. It is echoed, and changes nothing."""
+    max_output_tokens: Annotated[int, Field(ge=1, lt=2**31)] | Literal["inf"] | None = None
+    output_modalities: list[str] = ["audio"]  # noqa: RUF012
+    tools: list[Any] | None = None
+
+    @classmethod
+    def gathered(cls, data: dict[str, Any]) -> dict[str, Any]:
+        if "voice" in data:
+            raise ApiError(400, "the voice is set at audio.output.voice", param="voice")
+        return data
+
+    def check(self) -> None:
+        if "audio" not in self.output_modalities:
+            raise ApiError(400, "this model only speaks; ask for audio", param="output_modalities")
+        if self.tools:
+            raise ApiError(400, "this model only speaks, and calls no tools; leave them out", param="tools")
+
+
+class _Session(Settings):
+    type: Literal["realtime"] = "realtime"
+    model: Id | None = None
+
+
+class _Content(Schema):
+    type: Literal["input_text", "output_text", "text"]
+    text: str
+
+
+class Item(Schema):
+    type: Literal["message"] = "message"
+    id: Id | None = None
+    role: Literal["user", "system", "assistant"]
+    content: list[_Content]
+
+    @property
+    def words(self) -> str:
+        """Only the user's are spoken."""
+        return "\n".join(part.text for part in self.content).strip() if self.role == "user" else ""
+
+
+class Response(Settings):
+    conversation: Literal["auto", "none"] = "auto"
+    input: list[Item] | None = None
+    metadata: dict[str, str] | None = None
+
+
+class SessionUpdate(Schema):
+    session: _Session
+
+
+class ItemCreate(Schema):
+    item: Item
+    previous_item_id: Id | None = None
+
+
+class ResponseCreate(Schema):
+    response: Response = Response()
+
+
+class ResponseCancel(Schema):
+    response_id: Id | None = None

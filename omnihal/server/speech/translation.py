@@ -1,0 +1,147 @@
+"""From a request's fields to the speaker's options. It reads clips and saved voices, so it blocks."""
+
+from collections.abc import Callable
+from dataclasses import dataclass, field
+
+from omnihal.audio.encoding import FORMATS, Format
+from omnihal.models.qwen3_tts import SpeechFrontEnd, SpeechOptions
+from omnihal.runtime.cancellation import Cancellation
+from omnihal.server.bodies import MIB
+from omnihal.server.errors import ApiError
+from omnihal.server.media import load_media
+from omnihal.server.service import Service
+from omnihal.server.speech.fields import SpeechFields
+from omnihal.server.speech.names import check_model, is_openai_model, is_stock_voice, voice_for
+from omnihal.speech.speaker import Speaker
+
+MAX_CLIP_BYTES = 32 * MIB
+TASKS = {"custom_voice": "CustomVoice", "voice_design": "VoiceDesign", "base": "Base"}
+
+ClipLoader = Callable[[str], bytes]
+
+
+@dataclass(frozen=True)
+class Call:
+    """All of a request but its text."""
+
+    speaker: Speaker
+    options: SpeechOptions = field(repr=False)
+    format: Format
+    sample_rate: int
+    first_frames: int
+    """A stream sends nothing until it has this many frames."""
+
+
+def format_of(fields: SpeechFields) -> Format:
+    return FORMATS[fields.response_format or ("mp3" if is_openai_model(fields.model) else "wav")]
+
+
+def clip_loader(service: Service, cancellation: Cancellation) -> ClipLoader:
+    return lambda source: load_media(
+        source, service.options, param="ref_audio", max_bytes=MAX_CLIP_BYTES, cancellation=cancellation
+    )
+
+
+def translate(fields: SpeechFields, service: Service, speaker: Speaker, load: ClipLoader) -> Call:
+    """Refuses what the speaker would pass over in silence, and leaves its other checks to it.
+
+    Take `speaker` before the job starts: a server that is stopping hands out none, yet lets jobs finish.
+    """
+    check_model(service, fields.model)
+    task = TASKS[speaker.task]
+    if fields.task_type and fields.task_type.lower() not in (speaker.task, task.lower()):
+        message = f"this is a {task} checkpoint, so task_type must be {task} or left out"
+        raise ApiError(400, message, param="task_type")
+    if _stated(fields.instructions) and not speaker.takes_instructions:
+        message = (
+            "this checkpoint takes no instructions; leave them out, or serve VoiceDesign or 1.7B CustomVoice"
+        )
+        raise ApiError(400, message, param="instructions")
+    bounds = [
+        fields.max_frames,
+        fields.max_new_tokens and fields.max_new_tokens - 1,
+    ]  # The last is not voiced.
+    options: SpeechOptions = {
+        "language": _stated(fields.language),
+        "non_streaming_mode": fields.non_streaming_mode,
+        "speed": fields.speed,
+        "max_frames": min(filter(None, bounds), default=None),
+    }
+    options |= _sampling(fields, service)
+    options |= _voice(fields, service, speaker, load)
+    sample_rate = fields.sample_rate or speaker.sample_rate
+    return Call(speaker, options, format_of(fields), sample_rate, fields.initial_codec_chunk_frames or 0)
+
+
+def _voice(fields: SpeechFields, service: Service, speaker: Speaker, load: ClipLoader) -> SpeechOptions:
+    name, instructions, clip = fields.voice_name, _stated(fields.instructions), _stated(fields.ref_audio)
+    if clip and speaker.task != "base":  # Before it is fetched.
+        message = f"a {TASKS[speaker.task]} checkpoint cannot clone a voice from ref_audio; serve a Base one"
+        raise ApiError(400, message, param="ref_audio")
+    designed = speaker.task == "voice_design"
+    if name:
+        alias = service.options.voice_aliases.get(name.lower())
+        if (alias or is_stock_voice(name)) and (
+            clip or fields.speaker_embedding or (designed and instructions)
+        ):
+            name = None
+        elif alias and designed:
+            name, instructions = None, alias
+        else:
+            name = voice_for(name, service, speaker)
+    return {
+        "voice": name,
+        "instructions": instructions,
+        "ref_audio": clip and load(clip),
+        "ref_text": _stated(fields.ref_text),
+        "x_vector_only_mode": fields.x_vector_only_mode,
+        "speaker_embedding": fields.speaker_embedding or None,
+    }
+
+
+def _sampling(fields: SpeechFields, service: Service) -> SpeechOptions:
+    options: SpeechOptions = {
+        "temperature": 0 if fields.do_sample is False else fields.temperature,
+        "top_k": fields.top_k,
+        "top_p": fields.top_p,
+        "repetition_penalty": fields.repetition_penalty,
+        "seed": fields.seed,
+        "ignore_eos": fields.ignore_eos,
+    }
+    asked = {
+        "subtalker_dosample": fields.subtalker_dosample,
+        "subtalker_temperature": fields.subtalker_temperature,
+        "subtalker_top_k": fields.subtalker_top_k and max(fields.subtalker_top_k, 0),
+        "subtalker_top_p": fields.subtalker_top_p,
+    }
+    if any(value is not None for value in asked.values()):
+        _check_predictor(asked, options, service)
+    return options
+
+
+def _check_predictor(asked: dict[str, float | None], options: SpeechOptions, service: Service) -> None:
+    """The code predictor has no settings of its own, so a request may only state those that it gets."""
+    front_end = service.plan.front_end
+    assert isinstance(front_end, SpeechFrontEnd)
+    anyone = [0.0] * front_end.blueprint.talker.stack.width if front_end.task == "base" else None
+    script = front_end.script(
+        options | {"speaker_embedding": anyone}, front_end.blueprint.max_context, False, None
+    )
+    used = script.template.sampling[-1]
+    samples = used.temperature > 0
+    if not samples and asked["subtalker_dosample"] is False:
+        return
+    for (name, value), gets in zip(
+        asked.items(), (samples, used.temperature, used.top_k, used.top_p), strict=True
+    ):
+        if value is not None and value != gets:
+            message = (
+                f"{name} must be {str(gets).lower()} in this request, or left out: "
+                "temperature, top_k and top_p hold for the talker and the code predictor alike"
+            )
+            raise ApiError(400, message, param=name)
+
+
+def _stated(text: str | None) -> str | None:
+    """Forms and typed clients send a blank for a field that is not in use."""
+    return text if text and not text.isspace() else None
