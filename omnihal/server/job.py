@@ -148,12 +148,15 @@ class Job(Generic[T]):
         start, threads = monotonic(), []
         try:
             # Every work is called before any is iterated, so all can refuse before the first item.
-            first, *rest = [(run, work(run)) for run, work in zip(self._runs, self._works, strict=True)]
-            for pair in rest:
+            pairs = []
+            for run, work in zip(self._runs, self._works, strict=True):
+                run.cancellation.check()
+                pairs.append((run, work(run)))
+            for pair in pairs[1:]:
                 thread = threading.Thread(target=self._pump, args=pair, name="omnihal request", daemon=True)
                 thread.start()
                 threads.append(thread)
-            self._pump(*first)
+            self._pump(*pairs[0])
         except BaseException as error:
             self._fail_with(error)
         for thread in threads:
