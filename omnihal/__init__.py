@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Any
 if TYPE_CHECKING:
     from omnihal.model import Model, load
     from omnihal.platforms.errors import DeviceUnavailable, Error
-    from omnihal.runtime.errors import CheckpointError, InvalidRequest
+    from omnihal.runtime.errors import CheckpointError, InvalidRequest, NonFiniteLogits
     from omnihal.runtime.messages import Stats
     from omnihal.speech.results import Speech, SpeechChunk
     from omnihal.text.results import Logprobs, Text, TextChunk
@@ -20,6 +20,7 @@ __all__ = [
     "InvalidRequest",
     "Logprobs",
     "Model",
+    "NonFiniteLogits",
     "Speech",
     "SpeechChunk",
     "Stats",
@@ -34,7 +35,7 @@ _HOMES = {
     "omnihal.platforms.errors": ("DeviceUnavailable", "Error"),
     "omnihal.speech.results": ("Speech", "SpeechChunk"),
     "omnihal.text.results": ("Logprobs", "Text", "TextChunk"),
-    "omnihal.runtime.errors": ("CheckpointError", "InvalidRequest"),
+    "omnihal.runtime.errors": ("CheckpointError", "InvalidRequest", "NonFiniteLogits"),
     "omnihal.runtime.messages": ("Stats",),
 }
 

@@ -1,7 +1,7 @@
 """The streaming decoder stage: gathers each request's frames into chunks, and batches equal chunks."""
 
 from collections import defaultdict
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import Any
 
@@ -11,6 +11,7 @@ from numpy.typing import NDArray
 from omnihal.runtime.decoder_steps import CHUNK_FRAMES, DecoderSteps, Piece
 from omnihal.runtime.errors import EngineError
 from omnihal.runtime.messages import Failure, FinishReason, Output
+from omnihal.runtime.readings import Readings
 from omnihal.runtime.rows import Ints
 from omnihal.runtime.snapshot_ring import Lease
 from omnihal.runtime.stage import Offer, Resolve
@@ -30,6 +31,15 @@ class _Stream:
     slot: int = 0
     in_flight: int = 0
     finish_reason: FinishReason | None = None
+    readings: list[Readings] = field(default_factory=list)
+    """One for each output whose signal has yet to be sent."""
+    prompt_readings: Readings = field(default_factory=Readings)
+
+    def with_readings(self, output: Output) -> Output:
+        """Hands over those of the output's frames, which are the oldest."""
+        own, self.readings = self.readings[: len(output.ids)], self.readings[len(output.ids) :]
+        of_prompt, self.prompt_readings = self.prompt_readings, Readings()
+        return replace(output, readings=Readings.join(own), prompt_readings=of_prompt)
 
     @property
     def is_awaited(self) -> bool:
@@ -87,10 +97,14 @@ class DecoderStage:
         """Takes frames from the stage before. Returns the request's end if nothing is left to decode."""
         stream = self._streams[output.id]
         frames = output.ids[:-1] if output.finish_reason == "stop" else output.ids  # A stop is not a frame.
+        if len(stream.frames) == stream.primer:
+            stream.prompt_readings = output.prompt_readings
         stream.frames.extend(frames)
+        stream.readings += [output.readings[index : index + 1] for index in range(len(frames))]
         stream.finish_reason = output.finish_reason
         if reason := self._end(stream):
-            return [Output(stream.id, frames, np.zeros(0, np.float32), reason)]
+            end = Output(stream.id, frames, np.zeros(0, np.float32), reason)
+            return [replace(stream.with_readings(end), readings=output.readings[:0])]
         return []
 
     def offers(self) -> list[Offer]:
@@ -131,7 +145,8 @@ class DecoderStage:
             if piece is None or stream.id not in self._streams:
                 continue
             if np.isfinite(signal).all():
-                replies.append(Output(stream.id, piece.frames, signal.reshape(-1), self._end(stream)))
+                output = Output(stream.id, piece.frames, signal.reshape(-1), self._end(stream))
+                replies.append(stream.with_readings(output))
             else:
                 error = EngineError("the decoder gave samples that are NaN or infinite; try dtype float32")
                 replies.append(Failure(stream.id, error))

@@ -19,19 +19,22 @@ from omnihal.runtime.encoder_stage import EncoderStage
 from omnihal.runtime.errors import as_error
 from omnihal.runtime.generator_stage import GeneratorStage
 from omnihal.runtime.generator_steps import GeneratorSteps
+from omnihal.runtime.grammars import Grammars
 from omnihal.runtime.graph_registry import GraphRegistry
 from omnihal.runtime.messages import Encoded, Failure, Feed, KernelUse, Output, Ready, Request, Result, Stats
 from omnihal.runtime.pipeline import Blueprint
 from omnihal.runtime.scheduler import Scheduler
 from omnihal.runtime.settings import Settings, resolve_limits
 from omnihal.runtime.snapshot_ring import Lease, SnapshotRing
-from omnihal.runtime.stage import Offer, Resolve
+from omnihal.runtime.stage import Graphed, Offer, Resolve
 from omnihal.runtime.step_inputs import Arrays
 from omnihal.runtime.urgency import Urgency
 from omnihal.runtime.weights import WeightLoader
 
 PAUSE_SECONDS = 2.0
 """How long a live request may go unfed before it gives way to requests that wait."""
+COMPILE_SECONDS = 0.002
+"""How long a step with nothing to do waits for a grammar, before the host looks for commands again."""
 
 
 @dataclass(frozen=True)
@@ -106,12 +109,14 @@ class Engine:
         self._generator = GeneratorStage(
             GeneratorSteps(pipeline.generator, ops, self.graphs, limits),
             Scheduler(limits, settings.prefix_cache),
+            Grammars(pipeline.spellings) if pipeline.spellings else None,
         )
         self._encoder = EncoderStage(pipeline.encoder, platform.device) if pipeline.encoder else None
         stages = (self._decoder, self._generator, self._encoder)  # Drain before filling.
         self._stages = [stage for stage in stages if stage]
         self._ring = SnapshotRing(platform, depth=2 if settings.overlap else 1)
         self._in_flight: deque[_Launch] = deque()
+        self._half_launched: tuple[Offer, Lease] | None = None
         self._requests: dict[int, Request] = {}
         self._encoding: set[int] = set()
         self._fed_at: dict[int, float] = {}  # Of live requests.
@@ -123,7 +128,8 @@ class Engine:
     @property
     def busy(self) -> bool:
         """False also while every request is paused."""
-        return bool(self._requests or self._encoding or self._in_flight) and not self._stalled
+        has_work = self._requests or self._encoding or self._in_flight or self._half_launched
+        return bool(has_work) and not self._stalled
 
     @property
     def rest(self) -> float | None:
@@ -165,7 +171,9 @@ class Engine:
 
     def step(self) -> list[Result]:
         """Makes one launch, or resolves the oldest. With overlap, step N + 1 starts before step N is read."""
-        launches = self._in_flight
+        launches, generator = self._in_flight, self._generator
+        if self._half_launched:
+            return self._resolve() if launches else self._continue(*self._half_launched)
         if launches and (
             len(launches) == self._ring.depth or launches[-1].hurry or launches[0].lease.has_landed()
         ):
@@ -173,18 +181,31 @@ class Engine:
         if self._fed_at:
             self._set_paused_aside()
         offers = [offer for stage in self._stages for offer in stage.offers()]
-        self._stalled = not offers and not launches
+        idle = not offers and not launches
+        self._stalled = idle and not generator.compiling
         if offers:
-            return self._launch(self._urgency.choose(offers, monotonic()))
-        return self._resolve() if launches else []
+            replies = self._launch(self._urgency.choose(offers, monotonic()))
+        else:
+            replies = self._resolve() if launches else []
+        if generator.compiling:
+            replies += self._deliver(generator.schedule_compiled(COMPILE_SECONDS if idle else 0))
+        return replies
 
     def settle(self) -> list[Result]:
         """Resolves every launch in flight."""
-        return [reply for _ in range(len(self._in_flight)) for reply in self._resolve()]
+        replies: list[Result] = []
+        while self._in_flight or self._half_launched:
+            replies += self._resolve() if self._in_flight else self.step()
+        return replies
 
     def warm_up(self) -> None:
         """Settles every kernel and captures every graph that a request can need. Call `settle` first."""
-        graphed = [stage.steps for stage in (self._decoder, self._generator) if stage]
+        generator = self._generator
+        graphed: list[Graphed] = [stage.steps for stage in (self._decoder, generator) if stage]
+        graphed.append(generator.steps.readings)
+        if generator.grammars:
+            graphed.append(generator.steps.masked)
+            generator.grammars.warm_up()
         runs: list[Callable[[Lease], object]] = [
             partial(steps.runner.run, step=step, items=()) for steps in graphed for step in steps.all_steps()
         ]
@@ -199,6 +220,7 @@ class Engine:
 
     def stats(self) -> Stats:
         scheduler = self._generator.scheduler
+        waiting = len(scheduler.waiting) + len(self._generator.compiling)
         return Stats(
             graph_replays=self.graphs.replays,
             eager_decode_steps=self._generator.steps.eager_decode_steps,
@@ -207,8 +229,8 @@ class Engine:
             total_pages=scheduler.pool.total,
             cached_tokens=scheduler.cached_rows,
             fallbacks=tuple(map(str, self._fallbacks.all())),
-            running=len(self._requests) - len(scheduler.waiting),
-            waiting=len(scheduler.waiting),
+            running=len(self._requests) - waiting,
+            waiting=waiting,
         )
 
     def kernels(self) -> tuple[KernelUse, ...]:
@@ -226,13 +248,21 @@ class Engine:
                 self._decoder.set_aside(id)
 
     def _launch(self, offer: Offer) -> list[Result]:
-        lease = self._ring.next()
+        return self._continue(offer, self._ring.next())
+
+    def _continue(self, offer: Offer, lease: Lease) -> list[Result]:
+        self._half_launched = None
         try:
-            self._in_flight.append(_Launch(lease, offer.launch(lease), offer.hurry))
+            launched = offer.launch(lease)
         except Exception as error:
             lease.seal()  # Its uploads may be under way. A device beyond use raises here or on landing.
             self._in_flight.append(_Launch(lease, lambda results: [], hurry=True))
-            return self._deliver([Failure(id, as_error(error)) for id in offer.ids])
+            running = (id for id in offer.ids if id in self._requests or id in self._encoding)
+            return self._deliver([Failure(id, as_error(error)) for id in running])
+        if isinstance(launched, Offer):
+            self._half_launched = launched, lease
+        else:
+            self._in_flight.append(_Launch(lease, launched, offer.hurry))
         return []
 
     def _resolve(self) -> list[Result]:

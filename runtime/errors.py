@@ -17,6 +17,17 @@ class EngineError(Error):
     """The device or the worker failed."""
 
 
+class NonFiniteLogits(EngineError):
+    """The model gave `count` logits that are NaN or infinite, in a step of this request."""
+
+    def __init__(self, count: int) -> None:
+        super().__init__(count)
+        self.count = count
+
+    def __str__(self) -> str:
+        return f"the model gave {self.count} logits that are NaN or infinite; try dtype float32"
+
+
 class Cancelled(Error):
     """The stream was stopped from another thread."""
 

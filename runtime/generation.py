@@ -3,8 +3,11 @@
 import hashlib
 
 import numpy as np
+from numpy.typing import NDArray
 
+from omnihal.runtime.grammars import Matcher
 from omnihal.runtime.messages import Request
+from omnihal.runtime.readings import Readings
 from omnihal.runtime.rows import Ints, Rows
 
 
@@ -21,6 +24,11 @@ class Generation:
         """Outputs that have been launched. Ahead of `outputs` by those in flight."""
         self.in_flight = 0
         self.finished = False
+        self.matcher: Matcher | None = None
+        self.furthest = 0
+        """The end of the furthest chunk that has been launched. A preemption does not reset it."""
+        self.prompt_readings: list[Readings] = []
+        """From the chunks that have landed, until the first output takes them."""
 
         self.rows = request.prompt
         """What prefill runs: the prompt and, after a preemption, the outputs so far."""
@@ -43,6 +51,27 @@ class Generation:
     def paused(self) -> bool:
         """Its next row's cue has yet to come."""
         return self._live and self.drawn > len(self._cues)
+
+    @property
+    def first_unread(self) -> int:
+        """The first of `rows` that must run for what it gives, and so cannot come from the prefix cache."""
+        if self.request.wanted.of_prompt and self.furthest < len(self.request.prompt):
+            return self.furthest
+        return len(self.rows) - 1
+
+    @property
+    def needs_draw_kept(self) -> bool:
+        return self.matcher is not None or self.request.wanted.of_outputs
+
+    @property
+    def mask_is_stale(self) -> bool:
+        """The output before its latest launch has yet to reach the matcher."""
+        return self.matcher is not None and len(self.outputs) < self.drawn - 1
+
+    @property
+    def mask(self) -> NDArray[np.int32]:
+        assert self.matcher is not None and not self.mask_is_stale
+        return self.matcher.mask
 
     def feed(self, cues: Ints, max_outputs: int | None) -> None:
         self._cues = np.concatenate([self._cues, cues])

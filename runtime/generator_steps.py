@@ -1,7 +1,7 @@
 """The device work of an autoregressive model: prefill, the first draw after it, and decode."""
 
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from functools import partial
 from typing import Any
 
@@ -13,8 +13,11 @@ from omnihal.platforms.ops.paged_batch import PagedBatch
 from omnihal.platforms.ops.table import OpTable
 from omnihal.runtime.generation import Generation
 from omnihal.runtime.graph_registry import GraphRegistry, powers_of_two
+from omnihal.runtime.kept_rows import KeptRows, Span
+from omnihal.runtime.masked_draws import MaskedDraws
 from omnihal.runtime.pipeline import Autoregressive
-from omnihal.runtime.sampler import Sampler, sampler_inputs
+from omnihal.runtime.reading_steps import ReadingSteps
+from omnihal.runtime.sampler import Sampler, unmasked_sampler_inputs
 from omnihal.runtime.scheduler import Chunk
 from omnihal.runtime.settings import Limits
 from omnihal.runtime.slot_table import SlotTable
@@ -60,32 +63,53 @@ class GeneratorSteps:
         ]
         self.runner = StepRunner(graphs, StepInputs(largest, device))
         self.eager_decode_steps = 0
+        self._kept = KeptRows(model, limits)
+        self.readings = ReadingSteps(model, graphs, self._slots, self._kept)
+        self.masked = MaskedDraws(ops, graphs, self._slots, self._kept.logits)
 
-    def prefill(self, lease: Lease, chunk: Chunk) -> None:
-        """Seals the lease. After a prompt's last chunk it brings the first output, as `decode` does."""
+    def prefill(self, lease: Lease, chunk: Chunk) -> list[Span]:
+        """After a prompt's last chunk it draws the first output. Follow it with `finish`."""
         generation, count = chunk.generation, chunk.end - chunk.start
         self._slots.update(lease, generation)
         rows = self._graphs.bucket(count, self._prefills)
         visible = generation.rows.last_visible[chunk.start : chunk.end]
         causal = bool((visible == np.arange(chunk.start, chunk.end)).all())
         step = self._prefill_step(rows, self._width(chunk.end, 1, rows, causal), causal)
-        self.runner.run(lease, step, [chunk], capture=causal and rows in self._prefills)
+        hidden = self.runner.run(lease, step, [chunk], capture=causal and rows in self._prefills).left
+        spans = self._kept.keep_prefill(generation, chunk.start, chunk.end, hidden)
         if chunk.is_last:
-            self.runner.run(lease, self._first_draw_step(), [generation])
-            self._seal(lease, [generation])
-        else:
-            lease.seal()
+            logits = self.runner.run(lease, self._first_draw_step(), [generation]).left
+            self._kept.keep_logits([generation], 0, logits)
+        return spans
 
-    def decode(self, lease: Lease, batch: Sequence[Generation]) -> None:
-        """Seals the lease. It brings one row for each generation: the output, then its count of faults."""
+    def decode(self, lease: Lease, batch: Sequence[Generation]) -> list[Span]:
+        """Follow it with `finish`."""
         for generation in batch:
             self._slots.update(lease, generation)
+        spans: list[Span] = []
         for group in [batch] if self._follows_length(len(batch), 1) else _by_length(batch):
             size = self._graphs.bucket(len(group), self._batches)
             width = self._width(max(g.computed for g in group) + 1, size, 1)
-            if not self.runner.run(lease, self._decode_step(size, width), group):
-                self.eager_decode_steps += 1
-        self._seal(lease, batch)
+            if kept := [g for g in group if g.needs_draw_kept]:  # First, so that one slice holds them.
+                group = [*kept, *(g for g in group if not g.needs_draw_kept)]
+            replayed, (hidden, logits) = self.runner.run(lease, self._decode_step(size, width), group)
+            self.eager_decode_steps += not replayed
+            if kept:
+                spans += self._kept.keep_decode(kept, len(spans), hidden, logits)
+        return spans
+
+    def finish(
+        self, lease: Lease, batch: Sequence[Generation], spans: Mapping[Generation, Span]
+    ) -> list[str]:
+        """Seals the lease. It brings each generation a row (the output, then its count of faults) and its
+        part of the results that are named."""
+        if masked := [span for g, span in spans.items() if g.matcher and span.logits_row is not None]:
+            self.masked.draw(lease, masked)
+        results = self.readings.launch(lease, list(spans.values())) if spans else {}
+        outputs = [StepOutput(self._slots.results, "request")] if batch else []
+        outputs += [StepOutput(tensor, "token") for tensor in results.values()]
+        lease.seal(outputs, [Place(g.slot, spans[g].rows) if g in spans else Place(g.slot) for g in batch])
+        return list(results)
 
     def all_steps(self) -> Iterator[Step[Any]]:
         """Every step that a causal request can need."""
@@ -97,9 +121,6 @@ class GeneratorSteps:
             for width in sorted({self._width(context, 1, rows) for context in contexts}, reverse=True):
                 yield self._prefill_step(rows, width, causal=True)
         yield self._first_draw_step()
-
-    def _seal(self, lease: Lease, batch: Sequence[Generation]) -> None:
-        lease.seal([StepOutput(self._slots.results, "request")], [Place(g.slot) for g in batch])
 
     def _follows_length(self, sequences: int, rows: int, causal: bool = True) -> bool:
         return self._ops.follows_length(
@@ -113,39 +134,41 @@ class GeneratorSteps:
         return self._graphs.bucket(self._limits.pages_for(context), self._widths)
 
     def _prefill_step(self, rows: int, width: int, causal: bool) -> Step[Chunk]:
-        def work(inputs: Tensors) -> None:
+        def work(inputs: Tensors) -> Tensor:
             x = self._model.embed(inputs["rows"])
             if self._model.shape.vectors:
                 x = x + inputs["vectors"].to(x.dtype).index_select(0, inputs["vector_of"])
             hidden = self._forward(x, inputs, width, None if causal else inputs["visible"].int())
             self._hidden.copy_(hidden[-1:])
+            return hidden
 
         name = f"prefill of {rows} {'causal' if causal else 'mixed'} rows over {width} pages"
         return Step(name, partial(self._prefill_inputs, rows), work)
 
     def _first_draw_step(self) -> Step[Generation]:
-        inputs = partial(sampler_inputs, size=1, samplers=self._model.shape.samplers)
+        inputs = partial(unmasked_sampler_inputs, size=1, samplers=self._model.shape.samplers)
         return Step("the first draw", inputs, partial(self._choose, self._hidden))
 
     def _decode_step(self, size: int, width: int) -> Step[Generation]:
-        def work(inputs: Tensors) -> None:
-            rows = self._slots.results[:, :-1].index_select(0, inputs["slots"])
+        def work(inputs: Tensors) -> tuple[Tensor, Tensor | None]:
+            rows = self._slots.results[:, :-1].index_select(0, inputs["owners"])
             if self._model.shape.cue_width:
                 rows = torch.cat([inputs["cues"], rows], 1)
-            self._choose(self._forward(self._model.embed(rows), inputs, width), inputs)
+            hidden = self._forward(self._model.embed(rows), inputs, width)
+            return hidden, self._choose(hidden, inputs)
 
         return Step(f"decode of {size} over {width} pages", partial(self._decode_inputs, size), work)
 
     def _forward(self, x: Tensor, inputs: Tensors, width: int, visible: Tensor | None = None) -> Tensor:
-        table = self._slots.pages[:, :width].index_select(0, inputs["slots"])
+        table = self._slots.pages[:, :width].index_select(0, inputs["owners"])
         host_lengths = self._host_lengths[len(table)]
         batch = PagedBatch(table, inputs["lengths"].int(), inputs["write_at"], host_lengths, visible)
         return self._model.forward(x, inputs["positions"], self._caches, batch)
 
-    def _choose(self, hidden: Tensor, inputs: Tensors) -> None:
+    def _choose(self, hidden: Tensor, inputs: Tensors) -> Tensor | None:
         sampler = Sampler(self._ops, inputs, self._slots.seen)
-        outputs = self._model.choose(hidden, sampler)
-        self._slots.results.index_copy_(0, inputs["slots"], torch.cat([outputs, sampler.faults[:, None]], 1))
+        self._slots.record(inputs["slots"], self._model.choose(hidden, sampler), sampler.faults)
+        return sampler.logits
 
     def _lengths(self, lengths: list[int], size: int) -> Arrays:
         array = padded(lengths, size, 1)
@@ -159,7 +182,7 @@ class GeneratorSteps:
             "positions": np.zeros((size, shape.axes), np.int64),
             "write_at": np.zeros(size, np.int64),
             "visible": np.ones(size, np.int64),
-            "slots": padded([chunk.generation.slot for chunk in chunks], 1),
+            "owners": padded([chunk.generation.slot for chunk in chunks], 1),
         }
         if shape.vectors:  # Vector 0 is zero, for the rows that have none.
             arrays["vectors"] = np.zeros((min(size, shape.vectors) + 1, shape.hidden), np.float32)
@@ -184,6 +207,7 @@ class GeneratorSteps:
         write_at = padded([g.pages[g.computed // page] * page + g.computed % page for g in batch], size)
         return (
             {"cues": cues, "positions": positions, "write_at": write_at}
+            | {"owners": padded([g.slot for g in batch], size)}
             | self._lengths([g.computed + 1 for g in batch], size)
-            | sampler_inputs(batch, size, shape.samplers)
+            | unmasked_sampler_inputs(batch, size, shape.samplers)
         )

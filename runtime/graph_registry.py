@@ -2,20 +2,31 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
+from typing import Any, NamedTuple
 
 from omnihal.platforms import Graph, Platform
 from omnihal.platforms.errors import describe
 from omnihal.platforms.fallbacks import Fallbacks
 from omnihal.platforms.ops.table import OpTable
 
-Work = Callable[[], None]
-"""Device work that reads and writes only tensors which outlive it, so graphs replay in any order."""
+Work = Callable[[], Any]
+"""Device work that reads and writes only tensors which outlive it, so graphs replay in any order.
+
+It may return tensors that it made. They lie in the graphs' shared memory, and hold until any other work runs.
+"""
+
+
+class Run(NamedTuple):
+    replayed: bool
+    left: Any
+    """What the work returns."""
 
 
 @dataclass(frozen=True)
 class _Recording:
     graph: Graph
     preludes: list[Callable[[], None]]
+    left: Any
 
 
 def powers_of_two(smallest: int, largest: int) -> list[int]:
@@ -45,24 +56,23 @@ class GraphRegistry:
         work()
         try:
             with self._ops.collecting_preludes() as preludes, self._platform.capture() as graph:
-                work()
+                left = work()
         except Exception as error:
             self._fallbacks.report(f"the graph for {name}", describe(error))
             self._recordings[name] = None
         else:
-            self._recordings[name] = _Recording(graph, preludes)
+            self._recordings[name] = _Recording(graph, preludes, left)
 
-    def run(self, name: str, work: Work) -> bool:
-        """Replays the named graph, or calls the work where there is none. True for a replay."""
+    def run(self, name: str, work: Work) -> Run:
+        """Replays the named graph, or calls the work where there is none."""
         recording = self._recordings.get(name)
         if recording is None:
-            work()
-            return False
+            return Run(False, work())
         for prelude in recording.preludes:
             prelude()
         recording.graph.replay()
         self.replays += 1
-        return True
+        return Run(True, recording.left)
 
     def release(self) -> None:
         while self._recordings:

@@ -10,6 +10,7 @@ from numpy.typing import NDArray
 
 from omnihal.platforms import PlatformInfo
 from omnihal.platforms.errors import Error
+from omnihal.runtime.readings import Readings, Wanted
 from omnihal.runtime.rows import Ints, Rows
 from omnihal.runtime.settings import Limits
 
@@ -48,6 +49,9 @@ class Request:
     """Frames that the decoder takes before the outputs, and whose signal is dropped."""
     streamed: bool = False
     """Someone takes the result as it comes, so it must keep pace. Otherwise it comes as one `Output`."""
+    wanted: Wanted = field(default_factory=Wanted)
+    grammar: str | None = None
+    """What the outputs must spell, from `grammars.py`."""
 
 
 @dataclass(frozen=True)
@@ -58,12 +62,22 @@ class Output:
     signal: NDArray[np.float32] | None = None
     """What the streaming decoder made of them."""
     finish_reason: FinishReason | None = None
+    readings: Readings = field(default_factory=Readings)
+    """One for each row of `ids`, from the position that it was drawn at."""
+    prompt_readings: Readings = field(default_factory=Readings)
+    """In a request's first output: one for each row of the prompt but the last, which `readings` start at."""
 
     @staticmethod
     def join(parts: Sequence["Output"]) -> "Output":
         signals = [part.signal for part in parts if part.signal is not None]
-        ids = np.concatenate([part.ids for part in parts])
-        return Output(parts[0].id, ids, np.concatenate(signals) if signals else None, parts[-1].finish_reason)
+        return Output(
+            parts[0].id,
+            np.concatenate([part.ids for part in parts]),
+            np.concatenate(signals) if signals else None,
+            parts[-1].finish_reason,
+            Readings.join([part.readings for part in parts]),
+            parts[0].prompt_readings,
+        )
 
 
 @dataclass(frozen=True)

@@ -11,6 +11,7 @@ from omnihal.platforms.ops.attention import PagedSpec
 from omnihal.platforms.ops.op import bucket
 from omnihal.platforms.ops.paged_batch import KVCache, PagedBatch
 from omnihal.platforms.ops.table import OpTable
+from omnihal.runtime.grammars import Spellings
 from omnihal.runtime.sampler import Sampler
 from omnihal.runtime.step_inputs import Arrays
 from omnihal.runtime.weights import WeightLoader
@@ -76,6 +77,12 @@ class Autoregressive(Protocol):
     def choose(self, hidden: Tensor, sampler: Sampler) -> Tensor:
         """Outputs, int64 [sequences, output_width], from each sequence's last hidden state."""
 
+    def normalise(self, hidden: Tensor) -> Tensor:
+        """Hidden states after the final norm, which `forward` stops short of."""
+
+    def logits(self, hidden: Tensor) -> Tensor:
+        """[tokens, vocabulary]: what `choose` would draw each row's first id from."""
+
 
 @dataclass(frozen=True)
 class FrameShape:
@@ -110,6 +117,8 @@ class Pipeline:
     generator: Autoregressive
     decoder: StreamingDecoder | None = None
     encoder: Encoder | None = None
+    spellings: Spellings | None = None
+    """Lets grammars constrain a generator whose output is one token, drawn from all of its logits."""
 
 
 class Blueprint(Protocol):

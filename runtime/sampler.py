@@ -29,6 +29,14 @@ def sampler_inputs(batch: Sequence[Generation], size: int, samplers: int) -> Arr
     return arrays
 
 
+def unmasked_sampler_inputs(batch: Sequence[Generation], size: int, samplers: int) -> Arrays:
+    """For the draw right after the forward pass. A constrained row draws later, and is padding here."""
+    arrays = sampler_inputs(batch, size, samplers)
+    if constrained := [row for row, generation in enumerate(batch) if generation.matcher]:
+        arrays["slots"][constrained] = arrays["temperature0"][constrained] = 0
+    return arrays
+
+
 class Sampler:
     def __init__(self, ops: OpTable, inputs: Mapping[str, Tensor], seen: Tensor) -> None:
         self._ops, self._inputs = ops, inputs
@@ -37,12 +45,16 @@ class Sampler:
         """int64 [rows]: 0 where the model must rule out its stop, else 1."""
         self.faults = inputs["faults"]
         """int64 [rows]: non-finite logits so far in this step."""
+        self.logits: Tensor | None = None
+        """Those that each row's first id was drawn from, as the model gave them."""
 
     def draw(
         self, logits: Tensor, codebook: int = 0, sampler: int = 0, allowed: Tensor | None = None
     ) -> Tensor:
         """Id number `codebook` of each row's output. The repetition penalty applies to the first."""
         inputs = self._inputs
+        if codebook == 0:
+            self.logits = logits
         settings = (inputs[f"{name}{sampler}"] for name in ("temperature", "top_k", "top_p"))
         draw = Draw._make((*settings, inputs["seed"], inputs["step"], self.faults))
         return self._ops.sample(logits, draw, codebook, self._penalty if codebook == 0 else None, allowed)

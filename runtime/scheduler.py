@@ -67,10 +67,9 @@ class Scheduler:
         generation, size = self.next_waiting, self.limits.page_size
         if generation is None or not self.free_slots:
             return None
-        rows = generation.rows
-        # The last row always runs, because the first output is drawn from it.
-        shared = self.pool.match(generation.page_keys[: (len(rows) - 1) // size])
-        if len(shared) < (len(rows) - 1) // size and self._is_coming(generation.page_keys, len(shared)):
+        rows, reusable = generation.rows, generation.first_unread // size
+        shared = self.pool.match(generation.page_keys[:reusable])
+        if len(shared) < reusable and self._is_coming(generation.page_keys, len(shared)):
             return None
         while not rows.can_cut(len(shared) * size):
             shared.pop()
@@ -115,7 +114,7 @@ class Scheduler:
 
     def launched_chunk(self, chunk: Chunk) -> None:
         generation = chunk.generation
-        generation.computed = chunk.end
+        generation.computed, generation.furthest = chunk.end, max(generation.furthest, chunk.end)
         generation.in_flight += 1
         generation.drawn += chunk.is_last
 

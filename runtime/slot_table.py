@@ -2,6 +2,7 @@
 
 import numpy as np
 import torch
+from torch import Tensor
 
 from omnihal.runtime.generation import Generation
 from omnihal.runtime.page_pool import SPARE_PAGE
@@ -19,6 +20,9 @@ class SlotTable:
         self.results = torch.zeros(slots, shape.output_width + 1, dtype=torch.int64, device=device)
         """The last output, and then its count of non-finite logits."""
         self.seen = torch.zeros(slots, shape.vocabulary, dtype=torch.bool, device=device)
+
+    def record(self, slots: Tensor, outputs: Tensor, faults: Tensor) -> None:
+        self.results.index_copy_(0, slots, torch.cat([outputs, faults[:, None]], 1))
 
     def update(self, lease: Lease, generation: Generation) -> None:
         """Sends what has changed since the generation's last launch."""

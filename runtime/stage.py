@@ -1,12 +1,12 @@
 """What the engine's stages share: how they offer work, and how a step of theirs runs."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
-from typing import Any, Generic, TypeVar
+from typing import Any, Generic, Protocol, TypeVar
 
 from numpy.typing import NDArray
 
-from omnihal.runtime.graph_registry import GraphRegistry
+from omnihal.runtime.graph_registry import GraphRegistry, Run
 from omnihal.runtime.messages import Result
 from omnihal.runtime.snapshot_ring import Lease
 from omnihal.runtime.step_inputs import Arrays, StepInputs, Tensors
@@ -21,8 +21,11 @@ class Offer:
     """A launch that a stage could make now."""
 
     ids: Sequence[int]
-    launch: Callable[[Lease], Resolve]
-    """Queues the device work and seals the lease."""
+    launch: Callable[[Lease], "Resolve | Offer"]
+    """Queues the device work and seals the lease.
+
+    Or it queues a part, and offers the rest. That gets the same lease, once every earlier launch is resolved.
+    """
     first: bool = False
     """A request awaits this for its first output."""
     hurry: bool = False
@@ -36,17 +39,24 @@ class Step(Generic[Item]):
     name: str
     inputs: Callable[[Sequence[Item]], Arrays]
     """The same shapes for any items. With none, every row is padding."""
-    work: Callable[[Tensors], None]
+    work: Callable[[Tensors], Any]
 
 
 class StepRunner:
     def __init__(self, graphs: GraphRegistry, inputs: StepInputs) -> None:
         self._graphs, self._inputs = graphs, inputs
 
-    def run(self, lease: Lease, step: Step[Item], items: Sequence[Item], capture: bool = True) -> bool:
-        """True if it ran as a graph. With no items it is a warm-up, which touches only the spare slot."""
+    def run(self, lease: Lease, step: Step[Item], items: Sequence[Item], capture: bool = True) -> Run:
+        """With no items it is a warm-up, which touches only the spare slot."""
         if capture and self._graphs.wants(step.name):
             blank = self._inputs.load(lease, step.inputs(()))
             self._graphs.capture(step.name, lambda: step.work(blank()))
         tensors = self._inputs.load(lease, step.inputs(items))
         return self._graphs.run(step.name, lambda: step.work(tensors()))
+
+
+class Graphed(Protocol):
+    runner: StepRunner
+
+    def all_steps(self) -> Iterator[Step[Any]]:
+        """Those that warm-up runs."""

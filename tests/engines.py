@@ -46,7 +46,7 @@ class Driver:
         assert stats.free_pages == stats.total_pages
         assert sorted(engine._generator.scheduler.free_slots) == slots
         assert engine._decoder is None or sorted(engine._decoder.free_slots) == slots
-        assert not (engine._requests or engine._gathered or engine._fed_at)
+        assert not (engine._requests or engine._gathered or engine._fed_at or engine._generator.compiling)
 
 
 @contextmanager

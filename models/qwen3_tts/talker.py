@@ -94,8 +94,14 @@ class Talker:
 
     def choose(self, hidden: Tensor, sampler: Sampler) -> Tensor:
         allowed = self._allowed.index_select(0, sampler.may_stop)
-        hidden = self._ops.rms_norm(hidden, self.stack.norm)
+        hidden = self.normalise(hidden)
         return self.predictor(hidden, sampler.draw(self.head(hidden), allowed=allowed), sampler)
+
+    def normalise(self, hidden: Tensor) -> Tensor:
+        return self._ops.rms_norm(hidden, self.stack.norm)
+
+    def logits(self, hidden: Tensor) -> Tensor:
+        return self.head(self.normalise(hidden))
 
 
 def _code_tables(config: TalkerConfig, weights: Weights) -> Tensor:

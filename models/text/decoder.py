@@ -2,10 +2,12 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from functools import partial
 
 from torch import Tensor
 
 from omnihal.models.config import Config
+from omnihal.models.tokenizer import load_tokenizer
 from omnihal.models.transformer import Transformer, TransformerConfig
 from omnihal.platforms.ops.paged_batch import KVCache, PagedBatch
 from omnihal.platforms.ops.table import OpTable
@@ -43,7 +45,14 @@ class TextBlueprint:
 
     def build(self, loader: WeightLoader, ops: OpTable, max_batch: int) -> Pipeline:
         with loader.open() as weights:
-            return Pipeline(TextDecoder(self, weights, ops))
+            return Pipeline(TextDecoder(self, weights, ops), spellings=partial(self._spellings, loader))
+
+    def _spellings(self, loader: WeightLoader) -> list[bytes]:
+        tokenizer = load_tokenizer(loader.checkpoint, loader.random)
+        return [
+            b"" if tokenizer is None or id in tokenizer.special_ids else tokenizer.token_bytes(id)
+            for id in range(self.vocabulary)
+        ]
 
 
 class TextDecoder:
@@ -65,4 +74,10 @@ class TextDecoder:
         return self.stack(x, self.stack.rotary(positions), caches, batch)
 
     def choose(self, hidden: Tensor, sampler: Sampler) -> Tensor:
-        return sampler.draw(self._ops.project(hidden, self.head, norm=self.stack.norm))[:, None]
+        return sampler.draw(self.logits(hidden))[:, None]
+
+    def normalise(self, hidden: Tensor) -> Tensor:
+        return self._ops.rms_norm(hidden, self.stack.norm)
+
+    def logits(self, hidden: Tensor) -> Tensor:
+        return self._ops.project(hidden, self.head, norm=self.stack.norm)

@@ -6,10 +6,13 @@ import numpy as np
 
 from omnihal.models.config import Config
 from omnihal.models.context import check_characters, check_tokens
+from omnihal.models.readings import ReadingOptions, read_wanted
 from omnihal.models.sampling import SamplingDefaults, SamplingOptions, ignores_eos, read_sampler
 from omnihal.models.text.chat_template import ChatTemplate
+from omnihal.models.text.constraints import read_grammar
 from omnihal.models.text.decoder import TextBlueprint
 from omnihal.models.text.detokenizer import Detokenizer
+from omnihal.models.text.stop_strings import read_stops
 from omnihal.models.tokenizer import load_tokenizer
 from omnihal.runtime import checks
 from omnihal.runtime.checkpoint import Checkpoint
@@ -20,8 +23,12 @@ from omnihal.runtime.rows import Rows
 Prompt = str | Sequence[Mapping[str, str]] | Sequence[int]
 
 
-class TextOptions(SamplingOptions, total=False):
+class TextOptions(SamplingOptions, ReadingOptions, total=False):
     max_tokens: int | None
+    stop: str | Sequence[str] | None
+    prompt_logprobs: int | None
+    json_schema: Mapping[str, object] | str | type | None
+    regex: str | None
 
 
 class TextFrontEnd:
@@ -38,8 +45,8 @@ class TextFrontEnd:
         self._stop_ids = frozenset(generation.integers("eos_token_id", config.integers("eos_token_id", ())))
         self._max_tokens = generation.integer("max_new_tokens", 2**31 - 1)
 
-    def detokenizer(self) -> Detokenizer:
-        return Detokenizer(self._tokenizer)
+    def detokenizer(self, verbatim: bool = False) -> Detokenizer:
+        return Detokenizer(self._tokenizer, verbatim)
 
     def encode(self, text: str, max_context: int) -> list[int]:
         """A prompt with no chat template around it."""
@@ -68,8 +75,25 @@ class TextFrontEnd:
             penalised=tokens,
             stop_ids=frozenset() if ignores_eos(options) else self._stop_ids,
             streamed=streamed,
+            wanted=read_wanted(options, self.blueprint.vocabulary, options.get("prompt_logprobs")),
+            grammar=self._grammar(options),
         )
         return self._defaults.apply(request, options)
+
+    def _grammar(self, options: TextOptions) -> str | None:
+        schema, regex, stops = (
+            options.get("json_schema"),
+            options.get("regex"),
+            read_stops(options.get("stop")),
+        )
+        name = "json_schema" if schema is not None else "regex" if regex is not None else None
+        if (name or stops) and self._tokenizer is None:
+            raise InvalidRequest(f"this checkpoint has no tokenizer.json, which {name or 'stop'} needs")
+        if name and stops:
+            raise InvalidRequest(f"a stop string could cut a reply short of its {name}; leave stop out")
+        if name and ignores_eos(options):
+            raise InvalidRequest(f"a reply ends where its {name} does; leave ignore_eos out")
+        return read_grammar(schema, regex)
 
     def _token_ids(self, prompt: object, max_context: int) -> Sequence[object]:
         if isinstance(prompt, np.ndarray) and prompt.ndim == 1:

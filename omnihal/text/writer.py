@@ -2,11 +2,15 @@
 
 from collections.abc import Generator
 from contextlib import closing
+from dataclasses import replace
+
+import numpy as np
 
 from omnihal.models.text import Prompt, TextFrontEnd, TextOptions
+from omnihal.models.text.stop_strings import StopStrings, read_stops
 from omnihal.runtime.cancellation import Cancellation
 from omnihal.runtime.client import Client
-from omnihal.runtime.messages import Request
+from omnihal.runtime.messages import Output, Request
 from omnihal.text.results import Text, TextChunk
 
 
@@ -16,15 +20,17 @@ class Writer:
 
     def write(self, prompt: Prompt, options: TextOptions) -> Text:
         (whole,) = self.stream(prompt, options, streamed=False)
-        assert whole.finish_reason is not None
-        return Text(whole.text, whole.token_ids, whole.finish_reason, whole.prompt_tokens)
+        return Text(**vars(whole))
 
     def stream(
         self, prompt: Prompt, options: TextOptions, streamed: bool, cancellation: Cancellation | None = None
     ) -> Generator[TextChunk, None, None]:
-        """Checks its arguments at once, and starts at the first `next`."""
+        """Checks its arguments at once, and starts at the first `next`. One chunk, unless `streamed`."""
         request = self._front_end.request(prompt, options, self._client.ready.limits.max_context, streamed)
-        return self._chunks(request, cancellation)
+        stops = read_stops(options.get("stop"))
+        if stops:  # They are found here, so each token must come as it is drawn.
+            request = replace(request, streamed=True)
+        return self._chunks(request, StopStrings(stops), streamed, cancellation)
 
     def encode(self, text: str) -> list[int]:
         """A prompt with no chat template around it. Special tokens typed in it stay text."""
@@ -35,11 +41,34 @@ class Writer:
         return self._front_end.token_bytes(id)
 
     def _chunks(
-        self, request: Request, cancellation: Cancellation | None
+        self, request: Request, stops: StopStrings, streamed: bool, cancellation: Cancellation | None
     ) -> Generator[TextChunk, None, None]:
-        detokenizer = self._front_end.detokenizer()
+        detokenizer = self._front_end.detokenizer(verbatim=request.grammar is not None)
+        parts, pieces = [], []
         with closing(self._client.stream(request, cancellation)) as outputs:
             for output in outputs:
-                ids, reason = output.ids[:, 0].tolist(), output.finish_reason
-                text = detokenizer.add(ids[:-1] if reason == "stop" else ids, bool(reason))
-                yield TextChunk(text, ids, reason, len(request.prompt))
+                ids, last = output.ids[:, 0].tolist(), output.finish_reason is not None
+                text = detokenizer.add(ids[:-1] if ids[-1] in request.stop_ids else ids, last)
+                pieces.append(stops.add(text, last))
+                parts.append(replace(output, finish_reason="stop") if stops.matched else output)
+                if last or stops.matched:
+                    break
+                if streamed:
+                    yield _chunk(request, parts.pop(), pieces.pop())
+        # The engine is told to stop before the caller, who may be slow, gets the last chunk.
+        yield _chunk(request, Output.join(parts), "".join(pieces))
+
+
+def _chunk(request: Request, output: Output, text: str) -> TextChunk:
+    of_prompt, states = output.prompt_readings, output.readings.hidden_states
+    if of_prompt.hidden_states is not None and states is not None:
+        states = np.concatenate([of_prompt.hidden_states, states])
+    return TextChunk(
+        text,
+        output.ids[:, 0].tolist(),
+        output.finish_reason,
+        len(request.prompt),
+        output.readings.logprobs,
+        None if of_prompt.logprobs is None else [None, *of_prompt.logprobs],
+        states,
+    )

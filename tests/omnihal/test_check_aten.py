@@ -16,6 +16,8 @@ from omnihal.platforms import Platform
 from omnihal.platforms.conformance.aten_cases import CASES, Operands
 from omnihal.platforms.ops.table import OpTable
 from omnihal.runtime.engine import open_engine
+from omnihal.runtime.grammars import regex_grammar
+from omnihal.runtime.readings import Wanted
 from tests.platforms.conformance_rows import one_thread  # noqa: F401
 
 ALIASES = {
@@ -62,9 +64,12 @@ def uses():
         patch.setattr(OpTable, "run", run)
         for subject in SUBJECTS.values():
             request = replace(subject.request(subject.sampled), max_outputs=2)
+            asking = replace(request, wanted=Wanted(1, 1, (0,), hidden_states=True))
+            if not request.decode:
+                asking = replace(asking, grammar=regex_grammar("[a-z]+"))
             for dtype in ("float32", "bfloat16", "float16"):
                 with trace, open_engine(Platform(), built_in_job(subject.model, dtype)) as engine:
-                    serve(engine, [request])
+                    serve(engine, [request, asking])
         front_end = open_front_end(find_checkpoint(cloning.MODEL, True), True)
         with trace:  # The encoders compute in float32 in any model.
             clone = Clone(**cloning.encode(Platform(), "bfloat16"), ref_text="Hi.")

@@ -52,7 +52,7 @@ def test_calls_from_many_threads_are_batched_and_keep_their_own_results(writer, 
 
     expected, sizes, decode = [call(seed) for seed in range(4)], [], GeneratorSteps.decode
     monkeypatch.setattr(
-        GeneratorSteps, "decode", lambda *given: (sizes.append(len(given[2])), decode(*given))
+        GeneratorSteps, "decode", lambda *given: (sizes.append(len(given[2])), decode(*given))[1]
     )
     company = writer.stream_text([9])
     next(company)

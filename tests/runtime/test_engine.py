@@ -134,7 +134,7 @@ def test_a_launch_that_raises_fails_its_requests_and_the_engine_goes_on(target, 
         expected = tokens(driver.run(request))
         with monkeypatch.context() as patch:
             patch.setattr(
-                GeneratorSteps, "_seal", lambda *_: (_ for _ in ()).throw(torch.OutOfMemoryError("full"))
+                GeneratorSteps, "finish", lambda *_: (_ for _ in ()).throw(torch.OutOfMemoryError("full"))
             )
             assert str(driver.run(request)[0].error) == "OutOfMemoryError: full"
         assert tokens(driver.run(request)) == expected
