@@ -7,11 +7,12 @@ from typing import Any
 
 from fastapi import APIRouter, Response
 
-from omnihal.audio.reference import MAX_BYTES
 from omnihal.platforms.ops.selection import dtype_name
 from omnihal.runtime.errors import EngineError
+from omnihal.server.bodies import MIB
 from omnihal.server.errors import ApiError
 from omnihal.server.service import Served, Service
+from omnihal.server.speech.clips import MAX_BODY_BYTES
 
 _MEDIA_TYPES = {"html": "text/html", "css": "text/css", "js": "text/javascript", "svg": "image/svg+xml"}
 _FILES = {
@@ -78,5 +79,5 @@ def _abilities(service: Service) -> dict[str, Any]:
         "languages": list(speaker.languages),
         "sample_rate": speaker.sample_rate,
         "takes_instructions": speaker.takes_instructions,
-        "max_clip_bytes": MAX_BYTES,
+        "max_clip_bytes": MAX_BODY_BYTES * 3 // 4 - MIB,  # In base64, beside the text.
     }

@@ -28,7 +28,7 @@ function showEngine(info) {
   byId("engine-summary").textContent =
     `as this engine chose them, with ${count || "no"} fallback${count === 1 ? "" : "s"}`;
   byId("fallbacks").replaceChildren(...info.fallbacks.map((fallback) => element("li", {}, fallback)));
-  const why = (use) => use.reason || "First choice on this platform";
+  const why = (use) => use.reason || (use.kernel === "its parts" ? "No fused kernel on offer" : "First choice");
   const rows = info.kernels.map((use) => [use.op, use.dtype, use.kernel, use.shapes, why(use)]);
   const cells = (row) => row.map((cell) => element("td", {}, cell));
   byId("kernels").replaceChildren(...rows.map((row) => element("tr", {}, ...cells(row))));
