@@ -72,3 +72,20 @@ def test_streamed_text_keeps_its_spaces_and_equals_the_whole_when_cut_in_a_chara
     stream, whole = model.detokenizer(), model.detokenizer().add(tokens, last=True)
     assert "".join(stream.add([id], last=n == len(tokens)) for n, id in enumerate(tokens, 1)) == whole
     assert whole.startswith("a b🙂\ufffd")
+
+
+def test_only_a_constrained_text_keeps_the_space_that_it_starts_with(front_end):
+    model, tokens = front_end({}), [START, SPACE, A, SPACE, B]
+    assert [model.detokenizer(verbatim).add(tokens, last=True) for verbatim in (False, True)] == [
+        "a b",
+        " a b",
+    ]
+
+
+def test_a_tokens_bytes_are_what_it_adds_in_mid_text(front_end):
+    spelt = [front_end({}).token_bytes(id) for id in (START, SPACE, A, 4 + 0xE4, 511)]
+    assert spelt == [b"<s>", b" ", b"a", b"\xe4", b""]
+
+
+def test_a_raw_prompt_gets_its_start_token_and_no_template(front_end):
+    assert front_end({"chat_template.jinja": "b"}).encode("a", 100) == [START, SPACE, A]

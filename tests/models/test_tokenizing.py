@@ -8,6 +8,7 @@ from transformers import AutoTokenizer
 from omnihal import CheckpointError, InvalidRequest
 from omnihal.models.text.chat_template import ChatTemplate
 from omnihal.models.text.detokenizer import Detokenizer
+from omnihal.models.text.stop_strings import StopStrings
 from omnihal.models.tokenizer import load_tokenizer
 from omnihal.runtime.checkpoint import Checkpoint
 from tests.speech_cases import CUSTOM_VOICE
@@ -60,3 +61,22 @@ def test_streamed_text_equals_the_whole_for_any_tokens(ids):
     detokenizer = Detokenizer(TOKENIZER)
     pieces = [detokenizer.add([id], last=index == len(ids) - 1) for index, id in enumerate(ids)]
     assert "".join(pieces) == TOKENIZER.decode(ids)
+
+
+def test_a_long_run_of_special_or_broken_tokens_is_never_decoded_again(monkeypatch):
+    broken, lengths, decode = TOKENIZER.encode("🙂")[0], [], TOKENIZER.decode
+    monkeypatch.setattr(TOKENIZER, "decode", lambda ids: (lengths.append(len(ids)), decode(ids))[1])
+    assert Detokenizer(TOKENIZER).add([END] * 1000 + [broken] * 1000, last=False) == "\ufffd" * 999
+    assert sum(lengths) <= 1
+
+
+@given(st.lists(st.text("ab", max_size=4)), st.lists(st.text("ab", min_size=1, max_size=5), max_size=3))
+def test_a_text_ends_before_the_first_stop_string_however_it_is_cut(pieces, stops):
+    finder, shown, seen = StopStrings(tuple(stops)), "", ""
+    for index, piece in enumerate(pieces, 1):
+        shown, seen = shown + finder.add(piece, last=index == len(pieces)), seen + piece
+        assert finder.matched == any(stop in seen for stop in stops)
+        if finder.matched:
+            break
+        assert len(seen) - len(shown) < max(map(len, stops), default=1)
+    assert shown == seen[: min((seen.find(stop) for stop in stops if stop in seen), default=None)]

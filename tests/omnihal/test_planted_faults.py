@@ -180,7 +180,7 @@ def test_kv_buffer_reallocated_under_a_live_graph(kit, graphs, monkeypatch):
     def growing(self, lease, batch):
         if batch[0].drawn == 3:
             self._caches[0] = self._caches[0]._replace(keys=self._caches[0].keys.clone())
-        decode(self, lease, batch)
+        return decode(self, lease, batch)
 
     monkeypatch.setattr(GeneratorSteps, "decode", growing)
     assert "'graphs need their buffers'" in kit.failure(MODEL)
