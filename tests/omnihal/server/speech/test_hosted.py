@@ -1,0 +1,190 @@
+"""The speech routes under other options, and with planted faults. The application runs in this process."""
+
+import socket
+import threading
+from contextlib import closing, contextmanager
+from dataclasses import replace
+from types import SimpleNamespace
+
+import pytest
+
+pytest.importorskip("fastapi")
+pytest.importorskip("av")
+
+import httpx
+import uvicorn
+from websockets.exceptions import ConnectionClosed
+from websockets.sync.client import connect
+
+from omnihal.plan import Plan
+from omnihal.runtime.errors import EngineError
+from omnihal.runtime.settings import Settings
+from omnihal.server.app import create_app
+from omnihal.server.options import ServerOptions
+from omnihal.server.service import Service
+from omnihal.server.speech import synthesis, voices
+from omnihal.speech.speaker import Speaker
+from tests.omnihal.server.speech.clients import assert_golden, clip, events, fields, refusal, speak
+from tests.omnihal.server.speech.live_client import LiveClient
+from tests.servers import wait_until
+from tests.speech_cases import ALL_CASES, BASE, FOLDER, SHORT_CLIP, VOICE_DESIGN
+
+SAILOR = ALL_CASES["vd_english_eos"]
+
+
+@contextmanager
+def hosted(checkpoint, voices_dir, **options):
+    settings = {
+        "device": "cpu",
+        "worker": "thread",
+        "max_batch": 2,
+        "max_context": 256,
+        "voices_dir": voices_dir,
+    }
+    service = Service(
+        Plan.make(checkpoint, Settings.parse(**settings)), ServerOptions(api_key="k", **options)
+    )
+    host = uvicorn.Server(uvicorn.Config(create_app(service), log_config=None, ws="websockets-sansio"))
+    with socket.create_server(("127.0.0.1", 0)) as listener:
+        address, headers = f"127.0.0.1:{listener.getsockname()[1]}", {"Authorization": "Bearer k"}
+        thread = threading.Thread(target=host.run, args=([listener],))
+        service.load(wait=True)
+        thread.start()
+        try:
+            with httpx.Client(
+                base_url=f"http://{address}", headers=headers, timeout=60, trust_env=False
+            ) as http:
+                yield SimpleNamespace(service=service, http=http, ws_url=f"ws://{address}", headers=headers)
+        finally:
+            host.should_exit = True
+            thread.join()
+
+
+@pytest.fixture(scope="module")
+def design(tmp_path_factory):
+    aliases = {"onyx": SAILOR["inputs"]["instruct"]}
+    with hosted(VOICE_DESIGN, tmp_path_factory.mktemp("voices"), voice_aliases=aliases) as server:
+        yield server
+
+
+@pytest.fixture(scope="module")
+def base(tmp_path_factory):
+    options = {
+        "voice_aliases": {"narrator": "ada"},
+        "voice_list": "names",
+        "allowed_local_media_path": FOLDER,
+    }
+    with hosted(BASE, tmp_path_factory.mktemp("voices"), **options) as server:
+        server.service.voices.add("ada", SHORT_CLIP)
+        yield server
+
+
+@pytest.fixture
+def failing(monkeypatch):
+    """The engine fails after a stream's first chunk."""
+    stream = Speaker.stream
+
+    def fail(*arguments, **named):
+        with closing(stream(*arguments, **named)) as chunks:
+            yield next(chunks)
+        raise EngineError("the device failed")
+
+    monkeypatch.setattr(Speaker, "stream", fail)
+
+
+def test_on_voice_design_an_alias_is_a_placeholder_or_a_description(design):
+    body = fields(SAILOR)
+    assert_golden(SAILOR, design.http.post("/v1/audio/speech", json=body | {"voice": "alloy"}).content)
+    del body["instruct"]
+    assert_golden(SAILOR, design.http.post("/v1/audio/speech", json=body | {"voice": "Onyx"}).content)
+    assert "--voice-alias alloy=" in refusal(speak(design, voice="alloy"))["message"]
+
+
+def test_an_alias_names_a_saved_voice_and_an_allowed_path_is_read(base):
+    assert clip(base, voice="Narrator") == clip(
+        base, ref_audio="audio/ref_short.wav", x_vector_only_mode=True
+    )
+
+
+def test_saved_voices_are_listed_only_with_the_key(base):
+    assert base.http.get("/v1/audio/voices").json()["voices"] == ["ada", "narrator"]
+    anonymous = base.http.get("/v1/audio/voices", headers={"Authorization": ""})
+    assert "ada" not in anonymous.text and "alloy" in anonymous.json()["voices"]
+
+
+def test_a_full_store_takes_only_replacements(base, monkeypatch):
+    def upload(name):
+        form, files = {"name": name, "replace": "true"}, {"audio_sample": SHORT_CLIP.read_bytes()}
+        return base.http.post("/v1/audio/voices", data=form, files=files)
+
+    monkeypatch.setattr(voices, "MAX_VOICES", 1)
+    assert refusal(upload("bo"))["code"] == "too_many_voices"
+    assert upload("ada").status_code == 200
+
+
+def test_a_whole_clip_is_bounded_in_bytes_and_a_stream_is_not(design, monkeypatch):
+    monkeypatch.setattr(synthesis, "MAX_WHOLE_BYTES", 1000)
+    assert "stream it" in refusal(speak(design), 413)["message"]
+    assert len(clip(design, stream=True)) > 1000
+
+
+@pytest.mark.parametrize("way", ["audio", "sse"])
+def test_a_failure_in_mid_stream_never_looks_like_the_end(design, failing, way):
+    received, body = b"", {"input": "Hello.", "stream_format": way}
+    with design.http.stream("POST", "/v1/audio/speech", json=body) as response:
+        with pytest.raises(httpx.RemoteProtocolError):
+            for piece in response.iter_bytes():
+                received += piece
+        assert response.status_code == 200 and received
+    if way == "sse":
+        assert [each["type"] for each in events(received.decode())] == [
+            "speech.audio.delta",
+            "speech.audio.error",
+        ]
+    assert (
+        design.http.get(f"/v1/audio/speech/{response.headers['x-request-id']}").json()["finish_reason"]
+        == "error"
+    )
+
+
+def test_a_failure_in_live_text_is_told(design, failing):
+    with LiveClient(design) as client:
+        client.configure()
+        client.say("Take bus 9 h")
+        frames, (_, error, done) = client.until("audio.done")
+    assert frames and error["message"] == "the device failed" and done["error"]
+
+
+def test_a_text_that_stalls_is_spoken_and_gives_up_its_place(design, monkeypatch):
+    monkeypatch.setattr(design.service, "options", replace(design.service.options, body_seconds=0.3))
+    with LiveClient(design) as client:
+        client.configure(max_frames=20, ignore_eos=True)
+        client.say("Take bus 9 h")
+        _, (_, done, error) = client.until("error")
+        assert (done["usage"]["output_tokens"], error["error"]["code"]) == (20, "idle")
+        with pytest.raises(ConnectionClosed):
+            client.next()
+    wait_until(lambda: not design.service.admitted)
+
+
+@pytest.mark.parametrize("path", ["/v1/realtime", "/v1/audio/speech/stream"])
+def test_a_browsers_socket_opens_with_its_key_and_closes_when_idle(design, monkeypatch, path):
+    monkeypatch.setattr(design.service, "options", replace(design.service.options, stall_seconds=0.2))
+    with connect(design.ws_url + path, subprotocols=["realtime", "openai-insecure-api-key.k"]) as client:
+        assert client.subprotocol == "realtime"
+        client.recv(30)
+        with pytest.raises(ConnectionClosed):
+            client.recv(30)
+
+
+def test_a_server_that_is_stopping_finishes_a_batch(design, monkeypatch):
+    whole = synthesis.whole
+
+    def stop_and_speak(*arguments):
+        design.service.drain()
+        return whole(*arguments)
+
+    monkeypatch.setattr(design.service, "_stopping", False)  # So that it is put back.
+    monkeypatch.setattr(synthesis, "whole", stop_and_speak)
+    body = {"items": [{"input": "Hi."}] * 4, "max_frames": 1}
+    assert design.http.post("/v1/audio/speech/batch", json=body).json()["succeeded"] == 4
