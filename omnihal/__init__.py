@@ -9,6 +9,7 @@ if TYPE_CHECKING:
     from omnihal.runtime.errors import CheckpointError, InvalidRequest, NonFiniteLogits
     from omnihal.runtime.messages import Stats
     from omnihal.speech.results import Speech, SpeechChunk
+    from omnihal.speech.voices import Voice, Voices
     from omnihal.text.results import Logprobs, Text, TextChunk
 
 __version__ = "0.1.0"
@@ -26,6 +27,8 @@ __all__ = [
     "Stats",
     "Text",
     "TextChunk",
+    "Voice",
+    "Voices",
     "load",
 ]
 
@@ -34,6 +37,7 @@ _HOMES = {
     "omnihal.model": ("Model", "load"),
     "omnihal.platforms.errors": ("DeviceUnavailable", "Error"),
     "omnihal.speech.results": ("Speech", "SpeechChunk"),
+    "omnihal.speech.voices": ("Voice", "Voices"),
     "omnihal.text.results": ("Logprobs", "Text", "TextChunk"),
     "omnihal.runtime.errors": ("CheckpointError", "InvalidRequest", "NonFiniteLogits"),
     "omnihal.runtime.messages": ("Stats",),

@@ -47,6 +47,14 @@ def private_cache(tmp_path_factory):
         yield
 
 
+@pytest.fixture(scope="session", autouse=True)
+def private_voices(tmp_path_factory):
+    """No test sees or changes the user's saved voices."""
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("XDG_DATA_HOME", str(tmp_path_factory.mktemp("data")))
+        yield
+
+
 @pytest.fixture(scope="session")
 def target(request):
     """The settings of `omnihal.load` and `open_platform` that name the platform under test."""

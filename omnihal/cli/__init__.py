@@ -16,12 +16,14 @@ from omnihal.cli.platforms import platforms
 from omnihal.cli.port import port
 from omnihal.cli.serve import serve
 from omnihal.cli.speak import speak
+from omnihal.cli.voices import voices
 
 MISTAKE, FAILURE, INTERRUPTED = 2, 1, 130
 
 app = typer.Typer(add_completion=False, pretty_exceptions_enable=False, rich_markup_mode=None)
 for command in (generate, speak, serve, platforms, check, port, bench):
     app.command()(expand_groups(command))
+app.add_typer(voices)
 
 
 @app.callback(invoke_without_command=True)

@@ -1,0 +1,156 @@
+"""A clip of the voice to clone, in whatever form the user has it."""
+
+import hashlib
+import numbers
+import os
+import reprlib
+import stat
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+
+from omnihal.audio import wav
+from omnihal.audio.decoding import MAX_SECONDS, Decoded, check_size, decode
+from omnihal.audio.resampling import Resampler
+from omnihal.audio.samples import Audio
+from omnihal.runtime.errors import InvalidRequest
+
+MAX_BYTES = 100 * 2**20
+MIN_SECONDS = 0.3
+BARE_ARRAY_RATE = 24_000
+_CODEC_DELAY = 0.03
+"""Seconds that a lossy file may lose, if its encoder and its container disagree about the delay."""
+_SILENCE = 1e-4
+"""-80 dB: above the dither of 16-bit audio, and far below quiet speech."""
+_LOUDEST = 16.0
+"""Float audio may pass 1, but far above it the numbers are on an integer scale."""
+_KINDS = "a path, the bytes of a file, or (array, sample_rate)"
+
+
+@dataclass(frozen=True)
+class Reference:
+    data: bytes = field(repr=False, compare=False)
+    """The file as it was given. An array becomes a wav that holds the same numbers."""
+    digest: str
+
+    @classmethod
+    def of(cls, source: object) -> "Reference":
+        """Reads and hashes, and does not decode. A string is a path."""
+        if isinstance(source, Reference):
+            return source
+        if isinstance(source, str | os.PathLike):
+            data = _read(source)
+        elif isinstance(source, bytes | bytearray | memoryview):
+            data = bytes(source)
+        else:
+            data = _as_wav(*_array_and_rate(source))
+        _check_bytes(len(data))
+        return cls(data, hashlib.sha256(data).hexdigest())
+
+    def decoded(self) -> Decoded:
+        """Mono at the clip's own rate. Refuses a clip that no voice can be cloned from."""
+        clip = decode(self.data)
+        if clip.seconds + max(_CODEC_DELAY * clip.lossy, 1 / clip.sample_rate) <= MIN_SECONDS:
+            raise InvalidRequest(
+                f"the reference audio is too short: {clip.seconds:.4g} s; it needs at least {MIN_SECONDS} s"
+            )
+        if not np.isfinite(clip.audio).all():
+            raise InvalidRequest("the reference audio has samples that are NaN or infinite; export it again")
+        low, high = float(clip.audio.min()), float(clip.audio.max())
+        if high - low < 2 * _SILENCE:
+            raise InvalidRequest(
+                "the reference audio is silent, or its channels cancel; use a clip of speech"
+            )
+        if (peak := max(high, -low)) > _LOUDEST:
+            raise InvalidRequest(f"the reference audio reaches {peak:g}; scale float samples to -1 to 1")
+        return clip
+
+    def samples(self, sample_rate: int) -> Audio:
+        """From MIN_SECONDS to MAX_SECONDS long, whatever a codec has added or lost at the ends."""
+        clip = self.decoded()
+        audio = Resampler(clip.sample_rate, sample_rate).add(clip.audio, last=True)
+        missing = max(0, round(MIN_SECONDS * sample_rate) - len(audio))
+        return np.pad(audio[: MAX_SECONDS * sample_rate], (0, missing))
+
+
+def _check_bytes(size: int) -> None:
+    if not size:
+        raise InvalidRequest("the reference audio is empty; use a clip of speech")
+    if size > MAX_BYTES:
+        raise InvalidRequest(
+            f"the reference audio is over {MAX_BYTES >> 20} MiB; use a clip of {MAX_SECONDS} s or less"
+        )
+
+
+def _read(path: str | os.PathLike[str]) -> bytes:
+    name = os.fsdecode(path)
+    shown = repr(name if len(name) <= 300 else f"{name[:60]}...")
+    if name.startswith(("http://", "https://", "data:")):
+        raise InvalidRequest(f"the reference audio {shown} is a URL; pass {_KINDS}")
+    try:
+        name = os.path.expanduser(name)
+        status = os.stat(name)
+        if stat.S_ISREG(status.st_mode):  # Opening a pipe would wait for its writer.
+            with open(name, "rb") as file:
+                return file.read(min(status.st_size, MAX_BYTES) + 1)
+        cause = "it is a folder" if stat.S_ISDIR(status.st_mode) else "it is a pipe or a device, not a file"
+    except FileNotFoundError:
+        cause = "there is no such file"
+    except OSError as error:
+        cause = str(error.strerror)
+    except ValueError:
+        cause = "it is not a valid path"
+    raise InvalidRequest(f"cannot read the reference audio {shown}: {cause}")
+
+
+def _array_and_rate(source: Any) -> tuple[NDArray[Any], int]:
+    rate: Any = BARE_ARRAY_RATE
+    if hasattr(source, "audio") and hasattr(source, "sample_rate"):
+        source, rate = source.audio, source.sample_rate
+    elif isinstance(source, tuple | list) and len(source) == 2:
+        source, rate = source
+    if isinstance(rate, bool) or not isinstance(rate, numbers.Real) or rate % 1:
+        raise InvalidRequest(
+            f"in (array, sample_rate), the rate must be a whole number, not {reprlib.repr(rate)}"
+        )
+    if isinstance(source, torch.Tensor):
+        source = (source.float() if source.dtype == torch.bfloat16 else source).numpy(force=True)
+    try:
+        array = np.asarray(source)
+    except (ValueError, TypeError):  # Rows of unequal length.
+        array = np.asarray(None)
+    if not array.ndim:
+        raise InvalidRequest(f"the reference audio must be {_KINDS}, not {type(source).__name__}")
+    return array, int(rate)  # type: ignore[call-overload]
+
+
+def _as_wav(array: NDArray[Any], rate: int) -> bytes:
+    if array.ndim > 2 or array.dtype.kind not in "fiu":
+        raise InvalidRequest(
+            "the reference audio must be floats or integers of shape [n], [n, channels] or [channels, n], "
+            f"not {array.dtype} of shape {list(array.shape)}"
+        )
+    frames = array[:, None] if array.ndim == 1 else array.T if len(array) < array.shape[1] else array
+    check_size(len(frames), frames.shape[1], rate)
+    _check_bytes(frames.nbytes)
+    frames = _in_a_wav_type(frames)
+    return wav.header(rate, frames.nbytes, frames.shape[1], frames.dtype) + frames.tobytes()
+
+
+def _in_a_wav_type(frames: NDArray[Any]) -> NDArray[Any]:
+    kind, width = frames.dtype.kind, frames.itemsize
+    if kind == "f":
+        return frames.astype("<f4" if width <= 4 else "<f8", copy=False)
+    if width == 8:
+        # No audio has 64 bits. These are Python's integers, whose scale only their values tell.
+        for dtype in ("<i2", "<i4"):
+            if np.array_equal(narrow := frames.astype(dtype), frames):
+                return narrow
+        raise InvalidRequest("the reference audio's integers pass 32 bits; pass floats from -1 to 1")
+    wanted = "u" if width == 1 else "i"
+    if kind != wanted:
+        frames = frames.astype(np.int64) + 2 ** (8 * width - 1) * (1 if wanted == "u" else -1)
+    return frames.astype(f"<{wanted}{width}", copy=False)
