@@ -32,3 +32,4 @@ def short_parts(monkeypatch):
     monkeypatch.setattr("omnihal.models.qwen3_tts.script.BASE_FRAMES", 3)
     monkeypatch.setattr("omnihal.models.qwen3_tts.script.FRAMES_PER_TOKEN", 1)
     monkeypatch.setattr("omnihal.speech.parts.SHORTEST", 12)
+    monkeypatch.setattr("omnihal.speech.parts._LOOKBACK", 12)

@@ -45,7 +45,8 @@ def test_it_is_its_parts_in_order_whole_or_streamed(model):
 def test_only_a_few_parts_run_ahead_of_the_listener_and_closing_stops_them(model, submitted):
     stream = model.stream_speech("All work and no play. " * 5000, ignore_eos=True)
     next(stream)
-    assert len(submitted) == model.stats().running == 4
+    stats = model.stats()
+    assert len(submitted) == stats.running + stats.waiting == 4
     stream.close()
     assert model.stats().running == 0
 
@@ -89,7 +90,7 @@ def test_a_later_part_that_cannot_fit_is_refused_before_any_work(submitted):
         omnihal.load(CUSTOM_VOICE, device="cpu", max_batch=1, max_context=400) as model,
         pytest.raises(omnihal.InvalidRequest, match="context of 400"),
     ):
-        model.stream_speech("All work and no play. " * 15 + "茶" * 300)
+        model.stream_speech("All work and no play. " * 15 + "龘" * 300)
     assert not submitted
 
 
