@@ -13,6 +13,7 @@ from omnihal.models.context import check_characters
 from omnihal.models.qwen3_tts.blueprint import SpeechBlueprint
 from omnihal.models.qwen3_tts.prompt import PromptLayout, Voicing
 from omnihal.models.qwen3_tts.script import Script
+from omnihal.models.readings import ReadingOptions, read_wanted
 from omnihal.models.sampling import SamplingDefaults, SamplingOptions, ignores_eos, read_sampler
 from omnihal.models.tokenizer import load_tokenizer
 from omnihal.runtime import checks
@@ -30,7 +31,7 @@ MAX_NOTE_CHARACTERS = 10_000
 _NAMES = {"custom_voice": "CustomVoice", "voice_design": "VoiceDesign", "base": "Base"}
 
 
-class SpeechOptions(SamplingOptions, total=False):
+class SpeechOptions(SamplingOptions, ReadingOptions, total=False):
     voice: str | None
     language: str | None
     instructions: str | None
@@ -105,6 +106,7 @@ class SpeechFrontEnd:
             min_outputs=2**31 if ignores_eos(options) else MIN_FRAMES,
             decode=True,
             streamed=streamed,
+            wanted=read_wanted(options, self.blueprint.talker.vocabulary, None),
         )
         script = Script(
             self.layout,

@@ -4,6 +4,7 @@ import random
 import string
 
 from omnihal.models.families import FrontEnd
+from omnihal.models.qwen3_tts import SpeechOptions
 from omnihal.models.text import TextFrontEnd
 from omnihal.runtime.errors import InvalidRequest
 from omnihal.runtime.messages import Request
@@ -26,9 +27,10 @@ class RequestMaker:
             digits = "".join(
                 self._random.choices(string.digits, k=self._prompt_tokens or 30)
             )  # A token each.
-            request = front_end.request(
-                digits, {"max_frames": outputs, "ignore_eos": True}, context, streamed
-            )
+            options: SpeechOptions = {"max_frames": outputs, "ignore_eos": True}
+            if encoder := front_end.blueprint.encoder:
+                options["speaker_embedding"] = [0.1] * encoder.width
+            request = front_end.request(digits, options, context, streamed)
         if len(request.prompt) + outputs > context:
             raise InvalidRequest(f"the prompt and the steps together pass the context of {context} tokens")
         return request

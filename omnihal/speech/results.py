@@ -8,6 +8,7 @@ from numpy.typing import NDArray
 
 from omnihal.audio.file import audio_writer
 from omnihal.runtime.messages import FinishReason
+from omnihal.runtime.readings import Logprobs
 
 
 @dataclass(frozen=True, eq=False)
@@ -20,6 +21,10 @@ class Speech:
     finish_reason: FinishReason
     """`length` if the speech, or any part of a long text, was cut off at a bound."""
     prompt_tokens: int
+    logprobs: list[Logprobs] | None = None
+    """If asked for: of each frame's first code."""
+    hidden_states: NDArray[np.float32] | None = None
+    """If asked for: [frames, hidden], the talker's states that the frames were drawn from."""
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """The suffix picks the format."""
@@ -38,3 +43,5 @@ class SpeechChunk:
     """Of the parts begun so far."""
     characters: int
     """How much of the text the parts that have ended cover."""
+    logprobs: list[Logprobs] | None = None
+    hidden_states: NDArray[np.float32] | None = None

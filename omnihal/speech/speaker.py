@@ -13,6 +13,7 @@ from omnihal.runtime.cancellation import Cancellation
 from omnihal.runtime.client import Client
 from omnihal.runtime.errors import Cancelled
 from omnihal.runtime.messages import FinishReason, Output
+from omnihal.runtime.readings import Readings
 from omnihal.speech.narration import Narration, Part
 from omnihal.speech.order import Order
 from omnihal.speech.references import References
@@ -46,8 +47,9 @@ class Speaker:
     def speak(self, text: SpeechText, options: SpeechOptions) -> Speech:
         chunks = list(self.stream(text, options, streamed=False))
         audio, codes = np.concatenate([c.audio for c in chunks]), np.concatenate([c.codes for c in chunks])
-        assert chunks[-1].finish_reason is not None
-        return Speech(audio, self.sample_rate, codes, chunks[-1].finish_reason, chunks[-1].prompt_tokens)
+        last, read = chunks[-1], Readings.join([Readings(c.logprobs, c.hidden_states) for c in chunks])
+        assert last.finish_reason is not None
+        return Speech(audio, self.sample_rate, codes, last.finish_reason, last.prompt_tokens, **vars(read))
 
     def stream(
         self,
@@ -83,7 +85,6 @@ class Speaker:
         tokens = characters = 0
         for part in parts:
             for output in _outputs(part):
-                assert output.signal is not None
                 end = part.end if output.finish_reason else None
                 if output.finish_reason == "length":
                     reason = "length"
@@ -92,14 +93,27 @@ class Speaker:
                 characters = end.characters if end else characters
                 last = reason if end and end.ends_text else None
                 so_far = tokens + order.script.length(part.tokens)
-                yield SpeechChunk(output.signal, self.sample_rate, output.ids, last, so_far, characters)
+                yield self._chunk(output, last, so_far, characters)
                 if last:
                     return
             tokens += order.script.length(part.tokens)
         # The last part's speech ended before its live text did.
         assert part.end is not None
-        silence, no_codes = np.zeros(0, np.float32), output.ids[:0]
-        yield SpeechChunk(silence, self.sample_rate, no_codes, reason, tokens, part.end.characters)
+        yield _first_frames(self._chunk(output, reason, tokens, part.end.characters), 0)
+
+    def _chunk(
+        self, output: Output, reason: FinishReason | None, tokens: int, characters: int
+    ) -> SpeechChunk:
+        assert output.signal is not None
+        return SpeechChunk(
+            output.signal, self.sample_rate, output.ids, reason, tokens, characters, **vars(output.readings)
+        )
+
+
+def _first_frames(chunk: SpeechChunk, count: int) -> SpeechChunk:
+    samples = count and len(chunk.audio) // len(chunk.codes) * count
+    read = Readings(chunk.logprobs, chunk.hidden_states)[:count]
+    return replace(chunk, audio=chunk.audio[:samples], codes=chunk.codes[:count], **vars(read))
 
 
 def _outputs(part: Part) -> Iterator[Output]:
@@ -118,9 +132,7 @@ def _bounded(chunks: Iterator[SpeechChunk], max_frames: int | None) -> Iterator[
     frames = 0
     for chunk in chunks:
         if max_frames is not None and frames + len(chunk.codes) >= max_frames:
-            kept = max_frames - frames
-            audio = chunk.audio[: len(chunk.audio) // len(chunk.codes) * kept]
-            yield replace(chunk, audio=audio, codes=chunk.codes[:kept], finish_reason="length")
+            yield replace(_first_frames(chunk, max_frames - frames), finish_reason="length")
             return
         frames += len(chunk.codes)
         yield chunk

@@ -7,7 +7,7 @@ import pytest
 
 import omnihal
 from omnihal.platforms import open_platform
-from tests.speech_cases import ALL_CASES, BASE, VOICE_DESIGN, assert_matches, golden, options
+from tests.speech_cases import ALL_CASES, BASE, TOLERANCES, VOICE_DESIGN, assert_matches, golden, options
 
 pytestmark = pytest.mark.heavy
 DESIGNED = [case for case in ALL_CASES.values() if case["task"] == "voice_design"]
@@ -19,7 +19,9 @@ def load(folder, target, **settings):
 
 
 def whole(model, case):
-    speech = model.speak(**options(case))
+    speech = model.speak(**options(case), hidden_states=True)
+    expected = golden(case)["talker_hidden"]
+    np.testing.assert_allclose(speech.hidden_states, expected, rtol=0, atol=TOLERANCES["activations"])
     assert_matches(case, speech.codes, speech.audio, speech.finish_reason)
     assert speech.prompt_tokens >= case["expect"]["prompt_length"]
 

@@ -64,9 +64,11 @@ def test_a_designed_voice_keeps_its_description_and_one_drawn_seed(submitted):
 def test_max_frames_bounds_all_the_parts_together(model, streamed):
     full = model.speak(TEXT, seed=2, ignore_eos=True)
     bound = len(full.codes) // 2
-    options = {"seed": 2, "ignore_eos": True, "max_frames": bound}
+    options = {"seed": 2, "ignore_eos": True, "max_frames": bound, "logprobs": 0, "hidden_states": True}
     chunks = list(model.stream_speech(TEXT, **options)) if streamed else [model.speak(TEXT, **options)]
     np.testing.assert_array_equal(np.concatenate([chunk.codes for chunk in chunks]), full.codes[:bound])
+    assert [entry.token_id for chunk in chunks for entry in chunk.logprobs] == full.codes[:bound, 0].tolist()
+    assert sum(len(chunk.hidden_states) for chunk in chunks) == bound
     assert (sum(len(chunk.audio) for chunk in chunks), chunks[-1].finish_reason) == (bound * 1920, "length")
 
 
