@@ -15,6 +15,7 @@ MIB = 2**20
 DEFAULT_BYTES = 8 * MIB
 MAX_DEPTH = 64
 MAX_VALUES = 500_000
+MAX_OBJECTS = 30_000  # Each is checked on the event loop, at many times the cost of a number.
 MAX_HELD_BYTES = 1024 * MIB
 SLOWEST_BYTES_PER_SECOND = 16_384
 
@@ -38,7 +39,7 @@ class JsonShape:
 
     def __init__(self) -> None:
         self._in_string, self._backslash = False, b""
-        self._depth = self._values = 0
+        self._depth = self._values = self._objects = 0
 
     def add(self, piece: bytes) -> None:
         if b"\0" in piece:
@@ -50,8 +51,10 @@ class JsonShape:
         self._in_string ^= len(parts) % 2 == 0
         brackets = outside.translate(None, _NOT_BRACKETS)
         self._values += outside.count(b",") + len(brackets) // 2
-        if self._values > MAX_VALUES:
-            raise ApiError(413, f"the JSON has more than {MAX_VALUES} values; send fewer")
+        self._objects += brackets.count(b"{")
+        if self._values > MAX_VALUES or self._objects > MAX_OBJECTS:
+            message = f"the JSON has more than {MAX_VALUES} values or {MAX_OBJECTS} objects; send fewer"
+            raise ApiError(413, message, code="too_large")
         depths = list(accumulate((1 if each in b"[{" else -1 for each in brackets), initial=self._depth))
         self._depth = depths[-1]
         if max(depths) > MAX_DEPTH:

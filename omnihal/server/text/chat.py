@@ -12,7 +12,7 @@ from omnihal.models.text import TextOptions
 from omnihal.server.errors import ApiError
 from omnihal.server.job import Run
 from omnihal.server.service import Served
-from omnihal.server.text.fields import Fields, Likeliest, TextBody
+from omnihal.server.text.fields import Fields, Items, Likeliest, TextBody
 from omnihal.server.text.reply import Json, Names, Usage, counted, reply
 from omnihal.server.text.tokens import alternatives, finite, token_name
 from omnihal.server.text.unsupported import MESSAGE, refuse_unsupported
@@ -34,7 +34,7 @@ class Part(Fields):
 
 class Message(Fields):
     role: Literal["system", "developer", "user", "assistant"]
-    content: str | list[Part] | None = None
+    content: str | Items[Part] | None = None
 
     def turn(self, where: str) -> dict[str, str]:
         refuse_unsupported(self.model_extra, MESSAGE, f"{where}.")
@@ -47,7 +47,7 @@ class Message(Fields):
 
 
 class ChatBody(TextBody):
-    messages: Annotated[list[Message], Field(min_length=1, max_length=MAX_MESSAGES)]
+    messages: Annotated[Items[Message], Field(min_length=1, max_length=MAX_MESSAGES)]
     max_completion_tokens: TokenCount | None = None
     max_tokens: TokenCount | None = None
     logprobs: bool | None = None

@@ -13,7 +13,7 @@ from omnihal.models.text import TextOptions
 from omnihal.server.errors import ApiError
 from omnihal.server.job import Run
 from omnihal.server.service import Served
-from omnihal.server.text.fields import MAX_CHOICES, Likeliest, TextBody
+from omnihal.server.text.fields import MAX_CHOICES, Items, Likeliest, TextBody
 from omnihal.server.text.reply import Json, Names, Usage, counted, reply
 from omnihal.server.text.tokens import alternatives, finite, token_name
 from omnihal.text.results import Logprobs, TextChunk
@@ -23,15 +23,9 @@ router = APIRouter()
 
 _NAMES = Names("cmpl", "text_completion", "text_completion")
 
-# Without `fail_fast`, each branch of the union that does not fit would report every item.
-Ids = Annotated[list[int], Field(fail_fast=True)]
-Prompts = (
-    str | Annotated[list[str], Field(fail_fast=True)] | Ids | Annotated[list[Ids], Field(fail_fast=True)]
-)
-
 
 class CompletionBody(TextBody):
-    prompt: Prompts
+    prompt: str | Items[str] | Items[int] | Items[Items[int]]
     max_tokens: Annotated[int, Field(ge=0, lt=2**31)] | None = 16
     echo: bool | None = None
     logprobs: Likeliest | None = None

@@ -1,6 +1,6 @@
 """The fields that both text routes take. Ranges are the library's to check."""
 
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any, Literal, TypeVar
 
 from pydantic import BaseModel, ConfigDict, Field
 
@@ -10,6 +10,9 @@ from omnihal.server.text.unsupported import REQUEST, refuse_unsupported
 
 MAX_CHOICES = 128
 
+T = TypeVar("T")
+Items = Annotated[list[T], Field(fail_fast=True)]
+"""A plain list reports every bad item, which holds up the event loop for seconds."""
 Likeliest = Annotated[int, Field(ge=0, le=20)]
 _AS_THEY_ARE = ("temperature", "top_p", "top_k", "repetition_penalty", "ignore_eos", "logprob_token_ids")
 
@@ -37,13 +40,13 @@ class TextBody(Fields):
     stream_options: StreamOptions | None = None
     n: Annotated[int, Field(ge=1, le=MAX_CHOICES)] | None = None
     seed: Annotated[int, Field(ge=-(2**63), lt=2**64)] | None = None
-    stop: str | list[str] | None = None
+    stop: str | Items[str] | None = None
     temperature: float | None = None
     top_p: float | None = None
     top_k: int | None = None
     repetition_penalty: float | None = None
     ignore_eos: bool | None = None
-    logprob_token_ids: list[int] | None = None
+    logprob_token_ids: Items[int] | None = None
     response_format: ResponseFormat | None = None
     json_schema: dict[str, Any] | None = None
     regex: str | None = None

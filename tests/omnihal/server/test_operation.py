@@ -1,6 +1,7 @@
 """A real server over a tiny text model with random weights, which never stops writing by itself."""
 
 import http.client
+import itertools
 import json
 import signal
 import time
@@ -187,8 +188,9 @@ def test_the_key_guards_all_but_the_probes(server):
         ({"Transfer-Encoding": "chunked"}, b"fffffff\r\n" + b" " * (bodies.DEFAULT_BYTES + 1), 413),
         ({"Content-Length": "1000000"}, b'{"json_schema":' + b'{"items":' * bodies.MAX_DEPTH, 400),
         ({"Content-Length": "8000000"}, b'{"prompt":[' + b"1," * (bodies.MAX_VALUES + 1), 413),
+        ({"Content-Length": "8000000"}, b'{"prompt":[' + b"{}," * bodies.MAX_OBJECTS, 413),
     ],
-    ids=["key", "length", "chunked", "depth", "values"],
+    ids=["key", "length", "chunked", "depth", "values", "objects"],
 )
 def test_a_body_is_refused_before_it_has_all_been_sent(server, headers, start, status):
     with connection(server) as link:
@@ -227,6 +229,33 @@ def test_a_body_is_refused_before_it_has_all_been_sent(server, headers, start, s
 def test_a_bad_body_is_a_400_in_the_envelope(server, body, param):
     error = error_of(server.http.post("/v1/completions", content=body, headers=JSON), 400)
     assert param is None or error["param"] == param
+
+
+def test_no_odd_value_in_any_field_is_a_500(server):
+    odd = [
+        None,
+        True,
+        -1,
+        0,
+        2**63,
+        1e308,
+        5e-324,
+        float("nan"),
+        "",
+        "\0",
+        "\ud800",
+        [],
+        [-1],
+        [[]],
+        {"": {}},
+    ]
+    fields = server.http.get("/openapi.json").json()["components"]["schemas"]["CompletionBody"]["properties"]
+    valid = {"prompt": [1, 2], "max_tokens": 1, "echo": True, "logprobs": 1}
+    for name, value in itertools.product(fields, odd):
+        if (name, value) != ("max_tokens", None):  # That one fills the context.
+            body = json.dumps(valid | {name: value})
+            response = server.http.post("/v1/completions", content=body, headers=JSON)
+            assert response.status_code in (200, 400, 404), body
 
 
 def test_routing_errors_have_the_envelope_and_echo_the_request_id(server):
