@@ -49,19 +49,19 @@ class SpeechFields(Schema):
     instructions: _Note | None = None
     language: _Name | None = None
     task_type: _Name | None = None
-    ref_audio: str | None = Field(None, repr=False)
+    ref_audio: str | None = Field(default=None, repr=False)
     ref_text: _Note | None = None
     x_vector_only_mode: bool | None = None
-    speaker_embedding: list[float] | None = Field(None, max_length=16_384)
+    speaker_embedding: list[float] | None = Field(default=None, max_length=16_384)
     non_streaming_mode: bool | None = None
 
-    response_format: str | None = Field(None, json_schema_extra={"enum": [*FORMATS, None]})
+    response_format: str | None = Field(default=None, json_schema_extra={"enum": [*FORMATS, None]})
     sample_rate: Literal[SAMPLE_RATES] | None = None  # type: ignore[valid-type]
-    speed: float | None = Field(None, ge=0.25, le=4)
-    initial_codec_chunk_frames: int | None = Field(None, ge=0, le=1000)
+    speed: float | None = Field(default=None, ge=0.25, le=4)
+    initial_codec_chunk_frames: int | None = Field(default=None, ge=0, le=1000)
 
-    max_frames: int | None = Field(None, ge=1)
-    max_new_tokens: int | None = Field(None, ge=2)
+    max_frames: int | None = Field(default=None, ge=1)
+    max_new_tokens: int | None = Field(default=None, ge=2)
     ignore_eos: bool | None = None
     seed: int | None = None
     do_sample: bool | None = None

@@ -110,8 +110,10 @@ class _Session:
         check_model(self._service, session.model)
         fields = self._with(session)
         # On Base the voice may be left to each response, and the other fields cannot be judged without one.
-        voiced = fields.voice_name or fields.ref_audio or self._service.speaker.task != "base"
-        if session.audio.output.model_fields_set - _JUDGED_BY_SCHEMA and voiced:
+        voiced = fields.voice_name or fields.ref_audio or fields.speaker_embedding
+        if session.audio.output.model_fields_set - _JUDGED_BY_SCHEMA and (
+            voiced or self._service.speaker.task != "base"
+        ):
             await synthesis.check_session(fields, self._service)
         self._fields = fields
         self._instructions = self._instructions if session.instructions is None else session.instructions

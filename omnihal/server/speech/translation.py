@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 from omnihal.audio.encoding import FORMATS, Format
 from omnihal.models.qwen3_tts import SpeechFrontEnd, SpeechOptions
 from omnihal.runtime.cancellation import Cancellation
+from omnihal.runtime.messages import Sampling
 from omnihal.server.bodies import MIB
 from omnihal.server.errors import ApiError
 from omnihal.server.media import load_media
@@ -114,20 +115,25 @@ def _sampling(fields: SpeechFields, service: Service) -> SpeechOptions:
         "subtalker_top_k": fields.subtalker_top_k and max(fields.subtalker_top_k, 0),
         "subtalker_top_p": fields.subtalker_top_p,
     }
+    if fields.do_sample and fields.temperature is None and not _samplers(options, service)[0].temperature:
+        message = "this checkpoint is greedy by default, so do_sample needs a temperature"
+        raise ApiError(400, message, param="do_sample")
     if any(value is not None for value in asked.values()):
-        _check_predictor(asked, options, service)
+        _check_predictor(asked, _samplers(options, service)[-1])
     return options
 
 
-def _check_predictor(asked: dict[str, float | None], options: SpeechOptions, service: Service) -> None:
-    """The code predictor has no settings of its own, so a request may only state those that it gets."""
+def _samplers(options: SpeechOptions, service: Service) -> tuple[Sampling, ...]:
+    """The talker's and the code predictor's, with the checkpoint's defaults filled in."""
     front_end = service.plan.front_end
     assert isinstance(front_end, SpeechFrontEnd)
     anyone = [0.0] * front_end.blueprint.talker.stack.width if front_end.task == "base" else None
-    script = front_end.script(
-        options | {"speaker_embedding": anyone}, front_end.blueprint.max_context, False, None
-    )
-    used = script.template.sampling[-1]
+    voiced = options | {"speaker_embedding": anyone}
+    return front_end.script(voiced, service.plan.max_context, streamed=False, clone=None).template.sampling
+
+
+def _check_predictor(asked: dict[str, float | None], used: Sampling) -> None:
+    """The code predictor has no settings of its own, so a request may only state those that it gets."""
     samples = used.temperature > 0
     if not samples and asked["subtalker_dosample"] is False:
         return
