@@ -1,6 +1,7 @@
 """Decodes a reference clip from memory, within limits that bound the work for any input."""
 
 import io
+import re
 from dataclasses import dataclass
 from typing import Any
 
@@ -35,6 +36,7 @@ _OPTIONS = {
     # The decoders that may run while the file is probed. No picture or video is decoded.
     "codec_whitelist": "mp3float,aac,flac,alac,vorbis,opus,libopus",
 }
+_SIGNATURE = re.compile(rb"fLaC|OggS|ID3|\x1a\x45\xdf\xa3|....ftyp|FORM....AIF", re.DOTALL)
 _FORMATS = "wav, mp3, flac, ogg, m4a, aac, webm or aiff"
 _DAMAGED = "the reference audio is truncated or damaged; export it again"
 
@@ -71,7 +73,7 @@ def decode(data: bytes) -> Decoded:
     try:
         container = av.open(io.BytesIO(data), "r", container_options=_OPTIONS, metadata_errors="ignore")
     except (av.FFmpegError, OSError, ValueError, OverflowError) as error:
-        if data.startswith((b"fLaC", b"OggS", b"ID3", b"\x1a\x45\xdf\xa3")) or data[4:8] == b"ftyp":
+        if _SIGNATURE.match(data):
             raise InvalidRequest(_DAMAGED) from error
         raise InvalidRequest(f"the reference is not audio in a known format; use {_FORMATS}") from error
     with container:
@@ -111,7 +113,9 @@ def _decode(av: Any, container: Any, data: bytes) -> Decoded:
             rate, channels, samples = frame.sample_rate, frame.layout.nb_channels, samples + frame.samples
             check_size(samples, channels, rate, lossy)
             pieces.append(_mono(av, frame, channels))
-            end = max(samples / rate, (frame.time or 0) + frame.samples / rate)
+            # A recorder may leave gaps in time. An mp3 has none, and its times include the codec's delay.
+            start = (frame.time or 0) if demuxer != "mp3" else 0
+            end = max(samples / rate, start + frame.samples / rate)
     if not samples or (demuxer == "ogg" and not _ends_with_a_page(data)):
         raise InvalidRequest(_DAMAGED)
     stated = _stated_seconds(av, container, demuxer, data)
