@@ -21,6 +21,7 @@ Spellings = Callable[[], Sequence[bytes]]
 _HEADER = '%llguidance {"no_forcing": true}\nstart: '
 # Given a free choice of whitespace, a small model may write nothing else.
 _JSON_LAYOUT = {"whitespace_flexible": False, "item_separator": ", ", "key_separator": ": "}
+_LONGEST_TOKEN = 255  # Bytes. llguidance can fail on a longer one, and shorter ones spell the same text.
 _DEAD_END = "no text that the model can write matches it"
 
 
@@ -60,7 +61,7 @@ class _Vocabulary:
     bos_token_id = None
 
     def __init__(self, spellings: Sequence[bytes]) -> None:
-        self.tokens = [*spellings, b"\xff<end>"]
+        self.tokens = [*(s if len(s) <= _LONGEST_TOKEN else b"" for s in spellings), b"\xff<end>"]
         self.eos_token_id = len(spellings)
         self.special_token_ids = [self.eos_token_id]
 
@@ -109,6 +110,8 @@ def _cause(message: str) -> str:
     """Without llguidance's dump of its state and of the grammar, or its advice on options that we fix."""
     if message.startswith("NoExtension"):
         return _DEAD_END
+    if "grammar.symbols.len()" in message:
+        return "schema too large"
     message = re.split(r"\n +\d+ \| |\n<(?:state|backtrace)>|\. Enable '", message)[0]
     message = re.sub(r"^at \d+\(\d+\): (failed to compile JSON schema: )?", "", message)
     return textwrap.shorten(message.rpartition("\nerror: ")[2], 300)

@@ -12,8 +12,10 @@ LONGEST_REGEX = 32_768
 LONGEST_SCHEMA = 262_144
 """Characters of JSON."""
 DEEPEST_SCHEMA = 64
-MOST_KEYS = 2000
-"""Of one object. Compiling takes time in the square of an object's properties."""
+MOST_PROPERTIES = 5000
+"""Different names. Any may end up in one object, which llguidance compiles by recursion, in square time."""
+MOST_PATTERNS = 100
+"""Of `patternProperties`. llguidance compares each with every other."""
 DEEPEST_REFERENCES = 1000
 """llguidance follows references by recursion, and overflows the stack at about twice this depth."""
 
@@ -68,6 +70,8 @@ def _too_deep() -> InvalidRequest:
 def _check_shape(schema: dict[str, Any]) -> None:
     """A chain of references meets each target once, so the sum of their depths bounds any chain."""
     depths: dict[tuple[int, str], int] = {}  # By the scope that a reference is resolved in, and its text.
+    names: set[str] = set()
+    patterns: set[str] = set()
 
     def visit(value: object, depth: int, base: int, scope: int) -> None:
         if not isinstance(value, dict | list):
@@ -75,10 +79,11 @@ def _check_shape(schema: dict[str, Any]) -> None:
         if depth > DEEPEST_SCHEMA:
             raise _too_deep()
         if isinstance(value, dict):
-            if len(value) > MOST_KEYS:
-                raise InvalidRequest(
-                    f"json_schema has an object of {len(value)} keys; the most is {MOST_KEYS}"
-                )
+            for listed in (value.get("properties"), value.get("required")):
+                if isinstance(listed, dict | list):
+                    names.update(name for name in listed if isinstance(name, str))
+            if isinstance(listed := value.get("patternProperties"), dict):
+                patterns.update(listed)
             if any(isinstance(value.get(key), str) for key in ("$id", "id")):
                 scope = id(value)
             if isinstance(target := value.get("$ref"), str):
@@ -87,5 +92,11 @@ def _check_shape(schema: dict[str, Any]) -> None:
             visit(child, depth + 1, 2 if depth == 1 and key in ("$defs", "definitions") else base, scope)
 
     visit(schema, 1, 0, 0)
+    if len(names) > MOST_PROPERTIES:
+        raise InvalidRequest(f"json_schema names {len(names)} properties; name at most {MOST_PROPERTIES}")
+    if len(patterns) > MOST_PATTERNS:
+        raise InvalidRequest(
+            f"json_schema has {len(patterns)} patternProperties; use at most {MOST_PATTERNS}"
+        )
     if sum(depths.values()) > DEEPEST_REFERENCES:
         raise InvalidRequest(f"json_schema refers to {len(depths)} definitions, too many; use fewer")
