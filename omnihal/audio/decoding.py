@@ -70,6 +70,8 @@ def decode(data: bytes) -> Decoded:
         check_size(len(frames), frames.shape[1], rate)
         return Decoded(mix_down(frames), rate, _MEDIA_TYPES["wav"])
     av = library("av", "reference audio other than a plain wav")
+    if data.startswith(b"fLaC") and data[-128:].startswith(b"TAG"):
+        data = data[:-128]  # FFmpeg 7 drops the frame before an ID3v1 tag.
     try:
         container = av.open(io.BytesIO(data), "r", container_options=_OPTIONS, metadata_errors="ignore")
     except (av.FFmpegError, OSError, ValueError, OverflowError) as error:

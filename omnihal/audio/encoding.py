@@ -1,7 +1,8 @@
 """Encodes audio, whole or as it comes.
 
-wav, pcm, flac and opus decode to the samples' exact duration, and so does a whole mp3. A streamed mp3 and
-any aac have nowhere to state their codec's delay and padding, and decode up to 2,304 samples longer.
+wav, pcm, flac and opus decode to the samples' exact duration. So does a whole mp3, but for up to 46 more
+samples when its last packet is almost empty. A streamed mp3 and any aac have nowhere to state their codec's
+delay and padding, and decode up to 2,304 samples longer.
 """
 
 import io
