@@ -140,7 +140,8 @@ class Platform:
     def capture(self) -> AbstractContextManager[Graph]:
         """Records the enclosed work without running it. Called only where `info.graphs` is true.
 
-        Graphs share one memory pool, so a tensor made inside is valid only during that graph's replay.
+        Graphs share one memory pool, so a tensor made inside holds a replay's result only until another
+        graph is captured or replayed.
         A failed capture leaves the device usable.
         """
         raise DeviceUnavailable(f"{self.info.name} has no graphs")

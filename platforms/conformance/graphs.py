@@ -93,6 +93,24 @@ def _shared_pool(platform: Platform) -> None:
 
 
 @GRAPH_ROWS.add(
+    "platform/capture/made-inside",
+    "Have a replay write its results into the tensors that were made in the capture." + _OR_GO_WITHOUT,
+)
+def _made_inside(platform: Platform) -> None:
+    with working(platform):
+        step = _Step(platform, 2)
+        with platform.capture() as graph:
+            made = (step.input + 1) * 2
+        try:
+            for start in (10, 20):
+                step.input.copy_(ramp(start))
+                graph.replay()
+                require_close(made, ramp(start + 1) * 2, "a tensor that was made in the capture")
+        finally:
+            graph.release()
+
+
+@GRAPH_ROWS.add(
     "platform/capture/release", "Start a new pool when the last graph has been released." + _OR_GO_WITHOUT
 )
 def _release(platform: Platform) -> None:
