@@ -55,6 +55,13 @@ class Tokenizer(Protocol):
         """What a token adds in mid-text, or a special token's name. Empty for an id that has no token."""
 
 
+def _encode(tokenizer: tokenizers.Tokenizer, text: str, whole_prompt: bool = False) -> list[int]:
+    if len(text) < 4096:
+        return list(tokenizer.encode(text, add_special_tokens=whole_prompt).ids)
+    # Only the batch calls let other threads run meanwhile.
+    return list(tokenizer.encode_batch_fast([text], add_special_tokens=whole_prompt)[0].ids)
+
+
 class FileTokenizer:
     def __init__(self, definition: tokenizers.Tokenizer) -> None:
         definition.no_truncation()
@@ -77,13 +84,13 @@ class FileTokenizer:
         self._decodings = {step["type"] for step in description.get("decoders", [description])}
 
     def encode(self, text: str, whole_prompt: bool = False) -> list[int]:
-        return list(self._plain.encode(text, add_special_tokens=whole_prompt).ids)
+        return _encode(self._plain, text, whole_prompt)
 
     def encode_literal(self, text: str) -> list[int]:
-        return list(self._literal.encode(text).ids)
+        return _encode(self._literal, text)
 
     def encode_markup(self, text: str) -> list[int]:
-        return list(self._markup.encode(text, add_special_tokens=False).ids)
+        return _encode(self._markup, text)
 
     def decode(self, ids: Sequence[int]) -> str:
         return str(self._markup.decode(list(ids)))

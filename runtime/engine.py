@@ -123,7 +123,7 @@ class Engine:
         self._stalled = False
         self._gathered: dict[int, list[Output]] = {}  # Of requests that are not streamed.
         self._urgency = Urgency()
-        self.ready = Ready(info, dtype, limits)
+        self.ready = Ready(info, dtype, limits, (limits.pages + 1) * page_size * attention.token_bytes)
 
     @property
     def busy(self) -> bool:

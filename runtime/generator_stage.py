@@ -8,7 +8,7 @@ from typing import Any
 from numpy.typing import NDArray
 
 from omnihal.platforms.errors import Error
-from omnihal.runtime.errors import EngineError, InvalidRequest, NonFiniteLogits
+from omnihal.runtime.errors import InvalidRequest, NonFiniteLogits
 from omnihal.runtime.generation import Generation
 from omnihal.runtime.generator_steps import GeneratorSteps
 from omnihal.runtime.grammars import Grammars, Matcher
@@ -165,5 +165,5 @@ def _completes(matcher: Matcher | None, id: int) -> bool:
     return matcher.exhausted
 
 
-def _constraint_failed(cause: object) -> EngineError:
-    return EngineError(f"the reply cannot follow its json_schema or regex: {cause}")
+def _constraint_failed(cause: object) -> InvalidRequest:
+    return InvalidRequest(f"the reply cannot follow its json_schema or regex: {cause}")

@@ -169,6 +169,7 @@ class Ready:
     platform: PlatformInfo
     dtype: torch.dtype
     limits: Limits
+    pool_bytes: int
 
 
 @dataclass(frozen=True)

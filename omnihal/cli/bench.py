@@ -15,8 +15,8 @@ if TYPE_CHECKING:
 
 _MODEL_HELP = (
     "A folder or a Hugging Face id. These have their sizes built in, and get random weights unless you "
-    "pass --no-random-weights: Qwen3-TTS-12Hz-1.7B-CustomVoice, Qwen3-TTS-12Hz-0.6B-CustomVoice, "
-    "Qwen3-0.6B, Qwen3-8B, tiny-speech, tiny-text. With --url, the served name (the first listed)."
+    "pass --no-random-weights: Qwen3-TTS-12Hz-1.7B-CustomVoice and its four siblings, Qwen3-0.6B, Qwen3-8B, "
+    "tiny-speech, tiny-cloning, tiny-text. With --url, the served name (the first listed)."
 )
 _STEPS, _REPEATS = 60, 3
 

@@ -61,8 +61,6 @@ def as_api_error(error: BaseException) -> ApiError:
     if isinstance(error, InvalidRequest):
         named = re.match(r"(\w+) must be |unknown (\w+) ['\"]", str(error))  # As `checks` words them.
         return ApiError(400, str(error), param=named and (named[1] or named[2]))
-    if isinstance(error, Error) and str(error).startswith("the reply cannot follow its "):
-        return ApiError(400, str(error))  # The engine finds it out, but the request's constraint is at fault.
     if isinstance(error, Error):
         log.error("a request failed: %s", error)
         return ApiError(500, str(error), code="engine_error")

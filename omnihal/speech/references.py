@@ -92,7 +92,8 @@ class References:
 
     def _features_of(self, digest: str) -> _Features:
         with self._lock:
-            features = self._features[digest] = self._features.pop(digest, None) or _Features()
+            features = self._features.setdefault(digest, _Features())
+            self._features.move_to_end(digest)
             if len(self._features) > KEPT_CLIPS:
                 self._features.popitem(last=False)
         return features

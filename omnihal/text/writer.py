@@ -1,12 +1,13 @@
 """Runs text requests, and turns the engine's outputs into text."""
 
-from collections.abc import Generator
+from collections.abc import Generator, Mapping
 from contextlib import closing
 from dataclasses import replace
 
 import numpy as np
 
 from omnihal.models.text import Prompt, TextFrontEnd, TextOptions
+from omnihal.models.text.detokenizer import Detokenizer
 from omnihal.models.text.stop_strings import StopStrings, read_stops
 from omnihal.runtime.cancellation import Cancellation
 from omnihal.runtime.client import Client
@@ -30,7 +31,11 @@ class Writer:
         stops = read_stops(options.get("stop"))
         if stops:  # They are found here, so each token must come as it is drawn.
             request = replace(request, streamed=True)
-        return self._chunks(request, StopStrings(stops), streamed, cancellation)
+        continues = not isinstance(
+            prompt[0], str | Mapping
+        )  # Token ids, so a leading space is the reply's own.
+        detokenizer = self._front_end.detokenizer(verbatim=continues or request.grammar is not None)
+        return self._chunks(request, detokenizer, StopStrings(stops), streamed, cancellation)
 
     def encode(self, text: str) -> list[int]:
         """A prompt with no chat template around it. Special tokens typed in it stay text."""
@@ -41,9 +46,13 @@ class Writer:
         return self._front_end.token_bytes(id)
 
     def _chunks(
-        self, request: Request, stops: StopStrings, streamed: bool, cancellation: Cancellation | None
+        self,
+        request: Request,
+        detokenizer: Detokenizer,
+        stops: StopStrings,
+        streamed: bool,
+        cancellation: Cancellation | None,
     ) -> Generator[TextChunk, None, None]:
-        detokenizer = self._front_end.detokenizer(verbatim=request.grammar is not None)
         parts, pieces = [], []
         with closing(self._client.stream(request, cancellation)) as outputs:
             for output in outputs:

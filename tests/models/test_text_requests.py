@@ -74,7 +74,7 @@ def test_streamed_text_keeps_its_spaces_and_equals_the_whole_when_cut_in_a_chara
     assert whole.startswith("a b🙂\ufffd")
 
 
-def test_only_a_constrained_text_keeps_the_space_that_it_starts_with(front_end):
+def test_only_a_verbatim_text_keeps_the_space_that_it_starts_with(front_end):
     model, tokens = front_end({}), [START, SPACE, A, SPACE, B]
     assert [model.detokenizer(verbatim).add(tokens, last=True) for verbatim in (False, True)] == [
         "a b",
