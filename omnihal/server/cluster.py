@@ -5,7 +5,7 @@ import importlib.util
 from collections.abc import Mapping
 from typing import Any
 
-from omnihal.runtime.errors import EngineError, InvalidRequest
+from omnihal.runtime.errors import InvalidRequest
 
 if importlib.util.find_spec("ray") is None:
     raise InvalidRequest("a cluster needs ray; run: pip install 'omnihal[ray]'")
@@ -49,8 +49,8 @@ def build(args: Mapping[str, Any]) -> serve.Application:
         },
         max_ongoing_requests=limit,
         max_queued_requests=limit,
-        request_router_config=RequestRouterConfig(request_router_class=LeastBusy),
-        health_check_period_s=1,
+        request_router_config=RequestRouterConfig(request_router_class=LeastBusy),  # type: ignore[arg-type]
+        health_check_period_s=0.5,
         graceful_shutdown_timeout_s=DRAIN_SECONDS,
         max_constructor_retry_count=3,
     )
@@ -74,7 +74,8 @@ class Replica:
         if self._service.phase != "ready":
             # Ray starts another replica, so a worker that was restarted here would only take its memory.
             await asyncio.to_thread(self._service.close)
-            raise EngineError("the replica's worker has ended")
+            # To read an error of ours, Ray's controller would stop for seconds to import torch.
+            raise RuntimeError("the replica's worker has ended")
 
 
 class _NameReplica:
