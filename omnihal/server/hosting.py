@@ -131,5 +131,6 @@ def _announcement(service: Service, listener: socket.socket) -> str:
     return (
         f"serving {service.model_name} at {_url(listener)} on {ready.platform.name}{simulated} in "
         f"{dtype_name(ready.dtype)}: a KV pool of {limits.pages * limits.page_size} tokens "
-        f"({ready.pool_bytes / 2**20:.0f} MiB){budget}, {limits.max_batch} requests at once, {limits.max_context} tokens each"
+        f"({ready.pool_bytes / 2**20:.0f} MiB){budget}, {limits.max_batch} requests at once, "
+        f"{limits.max_context} tokens each"
     )
