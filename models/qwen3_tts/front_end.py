@@ -73,7 +73,7 @@ class SpeechFrontEnd:
             read_sampler(generation, "do_sample", "", _DEFAULT_SAMPLING),
             read_sampler(generation, "subtalker_dosample", "subtalker_", _DEFAULT_SAMPLING),
         )
-        self._defaults = SamplingDefaults(samplers, generation.number("repetition_penalty", 1.05))
+        self.sampling = SamplingDefaults(samplers, generation.number("repetition_penalty", 1.05))
         # The checkpoint's count includes a last token that is never voiced.
         self._max_frames = generation.integer("max_new_tokens", 2048, low=2) - 1
 
@@ -111,7 +111,7 @@ class SpeechFrontEnd:
         script = Script(
             self.layout,
             self._voicing(options, clone, live),
-            self._defaults.apply(template, options),
+            self.sampling.apply(template, options),
             max_frames,
             1.0 if speed is None else checks.number("speed", speed, 0.25, 4),
             max_context,

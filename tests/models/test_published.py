@@ -60,4 +60,4 @@ def test_the_built_in_sizes_are_the_published_ones(name):
         list(theirs.layout.voices),
         theirs.layout.languages,
     )
-    assert ours._defaults == theirs._defaults
+    assert ours.sampling == theirs.sampling
