@@ -17,16 +17,14 @@ import uvicorn
 from omnihal.platforms.ops.selection import dtype_name
 from omnihal.runtime.errors import InvalidRequest
 from omnihal.server.app import create_app
-from omnihal.server.bodies import MIB
+from omnihal.server.connections import configure
 from omnihal.server.gate import is_loopback
 from omnihal.server.service import Service
 
 log = logging.getLogger("omnihal")
 
 DRAIN_SECONDS, EXIT_SECONDS = 20, 8  # Together inside the 30 s after which Kubernetes kills.
-FLUSH_SECONDS = 3
 LINGER_SECONDS = 5
-MAX_MESSAGE_BYTES = 32 * MIB  # A WebSocket's first message may carry a reference clip.
 _DESCRIPTORS = 65_536
 _POLL_SECONDS = 0.05
 
@@ -47,17 +45,7 @@ def host(service: Service, listener: socket.socket) -> None:
     if service.options.api_key is None and not is_loopback(listener.getsockname()[0]):
         log.warning("anyone who can reach %s can use this server; set --api-key", _url(listener))
     _allow_connections()
-    config = uvicorn.Config(
-        create_app(service),
-        log_level="warning",
-        access_log=False,
-        server_header=False,
-        timeout_keep_alive=75,  # Longer than clients and proxies keep a connection, so they close it first.
-        timeout_graceful_shutdown=FLUSH_SECONDS,
-        ws="websockets-sansio",
-        ws_max_size=MAX_MESSAGE_BYTES,
-        ws_per_message_deflate=False,
-    )
+    config = configure(create_app(service), listener, service.options.stall_seconds)
     asyncio.run(_Server(config, service, listener).run_until_stopped())
     if service.supervisor.failure:
         raise service.supervisor.failure

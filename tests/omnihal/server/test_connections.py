@@ -1,0 +1,92 @@
+"""uvicorn as the server configures it, with short limits, around an application that has no model."""
+
+import asyncio
+import socket
+import threading
+from contextlib import suppress
+from types import SimpleNamespace
+
+import pytest
+
+pytest.importorskip("fastapi")
+
+import httpx
+import uvicorn
+from fastapi import FastAPI, Request, Response, WebSocket
+from websockets.sync.client import connect
+
+from omnihal.server.connections import configure
+from tests.servers import wait_until
+
+LIMIT = 0.5
+app = FastAPI()
+
+
+@app.post("/echo")
+async def echo(request: Request, after: float = 0):
+    await asyncio.sleep(after)
+    return Response(await request.body())
+
+
+@app.get("/large")
+async def large():
+    return Response(bytes(2**25))
+
+
+@app.websocket("/socket")
+async def late(websocket: WebSocket):
+    await websocket.accept()
+    await asyncio.sleep(2 * LIMIT)
+    await websocket.send_text("late")
+
+
+@pytest.fixture(scope="module")
+def server():
+    with socket.create_server(("127.0.0.1", 0)) as listener:
+        port, config = listener.getsockname()[1], configure(app, listener, stall_seconds=LIMIT)
+        config.timeout_keep_alive = LIMIT
+        host = uvicorn.Server(config)
+        thread = threading.Thread(target=host.run, args=([listener],))
+        thread.start()
+        try:
+            with httpx.Client(base_url=f"http://127.0.0.1:{port}", trust_env=False) as http:
+                yield SimpleNamespace(port=port, http=http, config=config, state=host.server_state)
+        finally:
+            host.should_exit = True
+            thread.join()
+
+
+def test_a_request_that_offers_http_2_keeps_its_body(server):
+    offer = {
+        "Connection": "Upgrade, HTTP2-Settings",
+        "Upgrade": "h2c",
+        "HTTP2-Settings": "",
+    }  # As Java's does.
+    assert server.http.post("/echo", content=b"words", headers=offer).content == b"words"
+
+
+@pytest.mark.parametrize("answered", [False, True])
+def test_headers_that_never_end_lose_their_connection(server, answered):
+    with socket.create_connection(("127.0.0.1", server.port), timeout=10) as link, suppress(ConnectionError):
+        if answered:
+            link.sendall(b"POST /echo HTTP/1.1\r\nHost: here\r\n\r\n")
+            assert link.recv(4096).startswith(b"HTTP/1.1 200")
+        link.sendall(b"POST /echo HTTP/1.1\r\n")
+        assert link.recv(4096) == b""
+
+
+def test_a_slow_reply_and_a_socket_outlast_that_limit(server):
+    with connect(f"ws://127.0.0.1:{server.port}/socket", proxy=None) as client:
+        assert server.http.post(f"/echo?after={2 * LIMIT}", content=b"late").text == client.recv(10) == "late"
+
+
+@pytest.mark.skipif(not hasattr(socket, "TCP_USER_TIMEOUT"), reason="only Linux has the option")
+def test_a_reply_that_nobody_reads_is_let_go(server):
+    with socket.create_connection(("127.0.0.1", server.port), timeout=10) as link:
+        link.sendall(b"GET /large HTTP/1.1\r\nHost: here\r\n\r\n")
+        assert link.recv(12) == b"HTTP/1.1 200"
+        wait_until(lambda: not server.state.connections, 20)
+
+
+def test_a_sockets_reader_has_as_long_as_any_other(server):
+    assert server.config.ws_ping_timeout == LIMIT
