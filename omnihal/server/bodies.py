@@ -4,8 +4,9 @@ import asyncio
 from collections.abc import Callable
 from itertools import accumulate
 from time import monotonic
-from typing import TypeVar
+from typing import Annotated, TypeVar
 
+from pydantic import Field
 from starlette.datastructures import Headers
 from starlette.types import Message, Receive, Scope
 
@@ -18,6 +19,10 @@ MAX_VALUES = 500_000
 MAX_OBJECTS = 30_000  # Each is checked on the event loop, at many times the cost of a number.
 MAX_HELD_BYTES = 1024 * MIB
 SLOWEST_BYTES_PER_SECOND = 16_384
+
+T = TypeVar("T")
+Items = Annotated[list[T], Field(fail_fast=True)]
+"""A plain list reports every bad item, which holds up the event loop for seconds."""
 
 _Endpoint = TypeVar("_Endpoint", bound=Callable[..., object])
 _LIMITS: dict[object, int] = {}

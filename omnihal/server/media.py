@@ -8,7 +8,7 @@ import stat
 from collections.abc import Callable
 from contextlib import suppress
 from pathlib import Path
-from urllib.parse import unquote, unquote_to_bytes
+from urllib.parse import unquote
 
 import httpx
 from starlette.datastructures import UploadFile
@@ -20,6 +20,8 @@ from omnihal.server.options import ServerOptions
 
 DOWNLOAD_SECONDS = 20
 MAX_REDIRECTS = 5
+_LONGEST_URL = 65_536
+_SPACES = b" \t\r\n"
 _PORTS = {"http": 80, "https": 443}
 _DATA_URL = "a data URL (data:TYPE;base64,...)"
 
@@ -60,6 +62,8 @@ def _load(source: str | UploadFile, options: ServerOptions, most: int, cancellat
     start = source[:8].lower()
     if start.startswith("data:"):
         return _decode(source)
+    if len(source) > _LONGEST_URL:
+        raise _Refused(f"is too long for a path or a URL; send {_DATA_URL}")
     if start.startswith(("http://", "https://")):
         return asyncio.run(_download_in_time(source, options.allowed_media_domain, most, cancellation))
     if local := re.match(r"file:(?://(?:localhost)?)?(?=/)", source, re.IGNORECASE):
@@ -77,10 +81,18 @@ def _decode(url: str) -> bytes:
         raise _Refused(f"is not in base64; send {_DATA_URL}")
     try:
         # Tools wrap base64 into lines, escape it, and leave out its padding.
-        digits = unquote_to_bytes(payload).translate(None, b" \t\r\n").rstrip(b"=")
+        digits = _unescaped(payload.encode()).translate(None, _SPACES).rstrip(b"=")
         return base64.b64decode(digits + b"=" * (-len(digits) % 4), validate=True)
     except ValueError:
         raise _Refused("holds invalid base64; encode the file again") from None
+
+
+def _unescaped(digits: bytes) -> bytes:
+    """`unquote` would hold the interpreter, and so the event loop, for seconds."""
+    for byte in b"+/=" + _SPACES if b"%" in digits else b"":
+        for escape in {b"%%%02x" % byte, b"%%%02X" % byte}:
+            digits = digits.replace(escape, bytes([byte]))
+    return digits
 
 
 def _read(name: str, folder: Path | None, most: int) -> bytes:

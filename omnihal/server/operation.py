@@ -40,7 +40,7 @@ async def models(service: Served) -> dict[str, Any]:
 @router.get("/v1/models/{model:path}")
 async def model(model: str, service: Served) -> dict[str, Any]:
     service.check_model(model)
-    return _card(service)
+    return _card(service) if model else await models(service)
 
 
 def _card(service: Service) -> dict[str, Any]:

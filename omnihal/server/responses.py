@@ -25,7 +25,7 @@ class JobResponse(StreamingResponse):
 
     A failure after the first byte is sent as `on_error(error)`. With no `on_error`, as for raw audio, the
     connection is dropped before the body's end, so that the client cannot take a part for the whole.
-    `ending()` is sent after the last item of a job that succeeded.
+    `opening` is sent first, and `ending()` after the last item of a job that succeeded.
     """
 
     def __init__(
@@ -35,16 +35,21 @@ class JobResponse(StreamingResponse):
         headers: Mapping[str, str] | None = None,
         on_error: Callable[[ApiError], bytes] | None = None,
         ending: Callable[[], bytes] = bytes,
+        opening: bytes = b"",
     ) -> None:
         self._job, self._on_error, self._ending = job, on_error, ending
         unbuffered = {"Cache-Control": "no-cache", "X-Accel-Buffering": "no"}
-        super().__init__(self._pieces(), headers={**unbuffered, **(headers or {})}, media_type=media_type)
+        super().__init__(
+            self._pieces(opening), headers={**unbuffered, **(headers or {})}, media_type=media_type
+        )
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         with self._job, suppress(ClientDisconnect, OSError, ApiError):
             await unless_hung_up(receive, self.stream_response(send), self._job.stalled)
 
-    async def _pieces(self) -> AsyncIterator[bytes]:
+    async def _pieces(self, opening: bytes) -> AsyncIterator[bytes]:
+        if opening:
+            yield opening
         try:
             async for piece in self._job:
                 yield piece

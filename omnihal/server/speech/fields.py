@@ -6,6 +6,7 @@ from pydantic import BaseModel, ConfigDict, Field, field_validator, model_valida
 
 from omnihal.audio.encoding import FORMATS
 from omnihal.models.qwen3_tts.front_end import MAX_NOTE_CHARACTERS
+from omnihal.server.bodies import Items
 from omnihal.server.errors import ApiError
 from omnihal.server.speech.names import is_stock_voice
 
@@ -18,6 +19,7 @@ _NOT_OFFERED = {
     "word_timestamps": "the model does not align words to its audio",
     "suppress_bootstrap_silence": "the audio is sent as the model makes it",
     "stage_params": "set temperature, top_k and top_p, which hold for every stage",
+    **dict.fromkeys(("logprobs", "hidden_states"), "only the Python interface gives them"),
 }
 
 
@@ -52,7 +54,7 @@ class SpeechFields(Schema):
     ref_audio: str | None = Field(default=None, repr=False)
     ref_text: _Note | None = None
     x_vector_only_mode: bool | None = None
-    speaker_embedding: list[float] | None = Field(default=None, max_length=16_384)
+    speaker_embedding: Items[float] | None = Field(default=None, max_length=16_384)
     non_streaming_mode: bool | None = None
 
     response_format: str | None = Field(default=None, json_schema_extra={"enum": [*FORMATS, None]})

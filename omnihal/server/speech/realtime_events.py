@@ -4,12 +4,20 @@ from typing import Annotated, Any, Literal
 
 from pydantic import Field
 
+from omnihal.server.bodies import Items
 from omnihal.server.errors import ApiError
 from omnihal.server.speech.fields import Schema, SpeechFields
 
 SAMPLE_RATE = 24_000
 
 Id = Annotated[str, Field(max_length=512)]
+_BETA_NAMES = {
+    "voice": "audio.output.voice",
+    "speed": "audio.output.speed",
+    "output_audio_format": "audio.output.format",
+    "modalities": "output_modalities",
+    "max_response_output_tokens": "max_output_tokens",
+}
 
 
 class _Format(Schema):
@@ -41,13 +49,14 @@ class Settings(Schema):
     instructions: str | None = None
     """A prompt for a chat model. It is echoed, and changes nothing."""
     max_output_tokens: Annotated[int, Field(ge=1, lt=2**31)] | Literal["inf"] | None = None
-    output_modalities: list[str] = ["audio"]  # noqa: RUF012
+    output_modalities: Items[str] = ["audio"]  # noqa: RUF012
     tools: list[Any] | None = None
 
     @classmethod
     def gathered(cls, data: dict[str, Any]) -> dict[str, Any]:
-        if "voice" in data:
-            raise ApiError(400, "the voice is set at audio.output.voice", param="voice")
+        for name, place in _BETA_NAMES.items():
+            if name in data:
+                raise ApiError(400, f"{name} is of the beta API; set {place} instead", param=name)
         return data
 
     def check(self) -> None:
@@ -71,7 +80,7 @@ class Item(Schema):
     type: Literal["message"] = "message"
     id: Id | None = None
     role: Literal["user", "system", "assistant"]
-    content: list[_Content]
+    content: Items[_Content]
 
     @property
     def words(self) -> str:
@@ -81,8 +90,9 @@ class Item(Schema):
 
 class Response(Settings):
     conversation: Literal["auto", "none"] = "auto"
-    input: list[Item] | None = None
-    metadata: dict[str, str] | None = None
+    input: Items[Item] | None = None
+    metadata: dict[str, Any] | None = None
+    """Only echoed."""
 
 
 class SessionUpdate(Schema):

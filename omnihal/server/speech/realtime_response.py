@@ -49,7 +49,7 @@ class Asked:
 
     text: str
     fields: SpeechFields
-    metadata: dict[str, str] | None
+    metadata: dict[str, Any] | None
     conversation_id: str | None
     """None out of band."""
     previous_item_id: str | None

@@ -9,10 +9,11 @@ from fastapi import APIRouter, Request, Response
 from pydantic import Field
 
 from omnihal.models.text import TextOptions
+from omnihal.server.bodies import Items
 from omnihal.server.errors import ApiError
 from omnihal.server.job import Run
 from omnihal.server.service import Served
-from omnihal.server.text.fields import Fields, Items, Likeliest, TextBody
+from omnihal.server.text.fields import Fields, Likeliest, TextBody
 from omnihal.server.text.reply import Json, Names, Usage, counted, reply
 from omnihal.server.text.tokens import alternatives, finite, token_name
 from omnihal.server.text.unsupported import MESSAGE, refuse_unsupported
@@ -23,6 +24,7 @@ router = APIRouter()
 
 MAX_MESSAGES = 10_000
 _NAMES = Names("chatcmpl", "chat.completion", "chat.completion.chunk")
+_ROLE = {"delta": {"role": "assistant", "content": ""}, "logprobs": None, "finish_reason": None}
 
 TokenCount = Annotated[int, Field(ge=1, lt=2**31)]
 
@@ -71,7 +73,7 @@ async def chat(body: ChatBody, request: Request, service: Served) -> Response:
         chunks = counted(writer.stream(turns, options, streamed, run.cancellation), run, usage)
         return _deltas(writer, chunks) if streamed else (_whole(writer, chunk) for chunk in chunks)
 
-    return await reply(service, request, body, _NAMES, [partial(choice, options) for options in each])
+    return await reply(service, request, body, _NAMES, [partial(choice, options) for options in each], _ROLE)
 
 
 def _text(part: Part, where: str) -> str:
@@ -89,10 +91,8 @@ def _whole(writer: Writer, chunk: TextChunk) -> Json:
 
 
 def _deltas(writer: Writer, chunks: Iterator[TextChunk]) -> Iterator[Json]:
-    """The role and the finish come in chunks of their own, as OpenAI sends them."""
-    for index, chunk in enumerate(chunks):
-        if index == 0:
-            yield {"delta": {"role": "assistant", "content": ""}, "logprobs": None, "finish_reason": None}
+    """The finish comes in a chunk of its own, as OpenAI sends it."""
+    for chunk in chunks:
         if chunk.text or chunk.logprobs:
             logprobs = _logprobs(writer, chunk)
             yield {"delta": {"content": chunk.text}, "logprobs": logprobs, "finish_reason": None}

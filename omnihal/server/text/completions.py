@@ -10,10 +10,11 @@ from fastapi import APIRouter, Request, Response
 from pydantic import Field
 
 from omnihal.models.text import TextOptions
+from omnihal.server.bodies import Items
 from omnihal.server.errors import ApiError
 from omnihal.server.job import Run
 from omnihal.server.service import Served
-from omnihal.server.text.fields import MAX_CHOICES, Items, Likeliest, TextBody
+from omnihal.server.text.fields import MAX_CHOICES, Likeliest, TextBody
 from omnihal.server.text.reply import Json, Names, Usage, counted, reply
 from omnihal.server.text.tokens import alternatives, finite, token_name
 from omnihal.text.results import Logprobs, TextChunk

@@ -1,18 +1,16 @@
 """The fields that both text routes take. Ranges are the library's to check."""
 
-from typing import Annotated, Any, Literal, TypeVar
+from typing import Annotated, Any, Literal
 
 from pydantic import BaseModel, ConfigDict, Field
 
 from omnihal.models.text import TextOptions
+from omnihal.server.bodies import Items
 from omnihal.server.errors import ApiError
 from omnihal.server.text.unsupported import REQUEST, refuse_unsupported
 
 MAX_CHOICES = 128
 
-T = TypeVar("T")
-Items = Annotated[list[T], Field(fail_fast=True)]
-"""A plain list reports every bad item, which holds up the event loop for seconds."""
 Likeliest = Annotated[int, Field(ge=0, le=20)]
 _AS_THEY_ARE = ("temperature", "top_p", "top_k", "repetition_penalty", "ignore_eos", "logprob_token_ids")
 

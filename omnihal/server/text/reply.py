@@ -47,9 +47,14 @@ def counted(chunks: Generator[TextChunk, None, None], run: Run, usage: Usage) ->
 
 
 async def reply(
-    service: Service, request: Request, body: TextBody, names: Names, choices: Sequence[Choice]
+    service: Service,
+    request: Request,
+    body: TextBody,
+    names: Names,
+    choices: Sequence[Choice],
+    first: Json | None = None,
 ) -> Response:
-    """The `n` choices of a prompt are next to each other."""
+    """The `n` choices of a prompt are next to each other. A stream opens with `first` for each choice."""
     head = {
         "id": f"{names.id_prefix}-{uuid.uuid4().hex}",
         "object": names.chunk if body.stream else names.whole,
@@ -87,8 +92,14 @@ async def reply(
     def ending() -> bytes:
         return (event(head | {"choices": [], "usage": usage()}) if with_usage else b"") + b"data: [DONE]\n\n"
 
+    # OpenAI's clients fail unless the choices first appear in order.
+    openings = [event(head | {"choices": [{"index": i} | first]}) for i in range(len(choices)) if first]
     job = service.start(*(partial(events, i) for i in range(len(choices))))
     await job.started(request)
     return JobResponse(
-        job, EVENT_STREAM, on_error=lambda error: event({"error": error.body()}), ending=ending
+        job,
+        EVENT_STREAM,
+        on_error=lambda error: event({"error": error.body()}),
+        ending=ending,
+        opening=b"".join(openings),
     )

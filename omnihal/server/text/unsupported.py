@@ -16,6 +16,7 @@ _OFF = """
     chat_template chat_template_kwargs mm_processor_kwargs return_tokens_as_token_ids return_token_ids
     guided_json guided_regex guided_choice guided_grammar structured_outputs structural_tag grammar ebnf
     lora_path lora priority cache_salt extra_params max_new_tokens echo prompt_logprobs top_logprobs
+    max_completion_tokens
 """
 
 REQUEST: Neutral = {

@@ -120,6 +120,11 @@ def test_a_broken_data_url_is_refused(url):
     assert "base64" in refusal(url)
 
 
+def test_what_would_be_slow_to_unescape_is_refused(folder):
+    assert "base64" in refusal("data:;base64," + "%41" * 4)
+    assert "too long" in refusal("file:///" + "%41" * 30_000, folder=folder)
+
+
 def test_every_source_has_the_same_size_limit(folder, site):
     assert load(UploadFile(io.BytesIO(CLIP))) == CLIP
     (folder / "large").write_bytes(CLIP + b"a")

@@ -96,6 +96,7 @@ def worker_of(server):
 
 def test_the_model_is_listed_and_announced(server):
     assert [model.id for model in server.openai.models.list()] == ["org/tiny"]
+    assert server.http.get("/v1/models/").json()["object"] == "list"
     assert server.openai.models.retrieve("org/tiny").max_model_len == 16384
     with pytest.raises(openai.NotFoundError, match="org/tiny"):
         server.openai.completions.create(model="other", prompt=[1])
@@ -223,6 +224,7 @@ def test_a_body_is_refused_before_it_has_all_been_sent(server, headers, start, s
         (b'{"prompt": [[1], [64]], "stream": true}', None),
         (b'{"prompt": [1], "\\ud800": 1, "top_k": "\\ud800"}', None),
         (b'{"prompt": [1], "suffix": "x"}', "suffix"),
+        (b'{"prompt": [1], "max_completion_tokens": 2}', "max_completion_tokens"),
     ],
     ids=lambda value: repr(value)[:50],
 )

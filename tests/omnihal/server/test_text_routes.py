@@ -103,6 +103,15 @@ def test_each_of_n_choices_has_its_own_seed(chat, whole):
     assert (pair.usage.prompt_tokens, pair.usage.completion_tokens) == (whole.usage.prompt_tokens, 6)
 
 
+def test_the_clients_stream_helper_follows_several_choices(server):
+    fields = {"model": "smol", "messages": QUESTION, "n": 4, "temperature": 0, "max_tokens": 2}
+    with server.openai.chat.completions.stream(**fields) as stream:
+        choices = [event.chunk.choices[0] for event in stream if event.type == "chunk"]
+        written = [choice.message.content for choice in stream.current_completion_snapshot.choices]
+    assert [(each.index, each.delta.role) for each in choices[:4]] == [(i, "assistant") for i in range(4)]
+    assert written == ["The capital"] * 4
+
+
 def test_structured_output(server, chat):
     class Answer(pydantic.BaseModel):
         city: Literal["Paris", "Rome"]

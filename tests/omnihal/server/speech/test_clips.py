@@ -219,6 +219,7 @@ def test_a_first_chunk_can_be_made_longer(server):
         ({"sample_rate": 1}, 400, "sample_rate"),
         ({"max_new_tokens": 1}, 400, "max_new_tokens"),
         ({"word_timestamps": True}, 400, "word_timestamps"),
+        ({"hidden_states": True}, 400, "hidden_states"),
         ({"suppress_bootstrap_silence": True}, 400, "suppress_bootstrap_silence"),
         ({"stage_params": {"talker": {"top_k": 1}}}, 400, "stage_params"),
         ({"subtalker_top_k": 5}, 400, "subtalker_top_k"),

@@ -144,7 +144,7 @@ def test_a_cancelled_response_ends_at_once(connection, custom_voice_server, conv
     assert receive(connection).error.code == "response_cancel_not_active"
 
 
-def test_a_hang_up_cancels_every_response(connection):
+def test_a_hang_up_in_mid_speech_leaves_the_engine_idle(connection):
     for _ in range(6):
         request = {"conversation": "none", "input": [said(LONG_TEXT)], "audio": {"output": ENDLESS}}
         connection.response.create(response=request)
@@ -161,6 +161,11 @@ def test_what_is_not_supported_gets_an_error_and_the_socket_lives_on(connection)
     for event, param in [
         ({"type": "input_audio_buffer.append", "audio": ""}, "type"),
         ({"type": "conversation.item.create", "item": heard}, "item.content[0].type"),
+        (update(output_audio_format="g711_ulaw"), "output_audio_format"),
+        (
+            {"type": "response.create", "response": {"input": [1, 2]}},
+            "response.input[0]",
+        ),  # Only the first is read.
         (update(output_modalities=["text"]), "output_modalities"),
         (update(tools=[{"type": "function", "name": "f"}]), "tools"),
         (update(audio={"output": {"voice": "ryna"}}), "voice"),
