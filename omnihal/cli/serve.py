@@ -43,6 +43,8 @@ class ServerFlags:
             raise BadParameter("it must be printable ASCII, with no space", param_hint="--api-key")
         if self.voice_list not in ("objects", "names"):
             raise BadParameter("choose from: objects, names", param_hint="--voice-list")
+        if any("/" in domain or "*" in domain for domain in self.allowed_media_domain or ()):
+            raise BadParameter("write a whole host name, or name:port", param_hint="--allowed-media-domain")
         pairs = [[name.strip() for name in alias.split("=", 1)] for alias in self.voice_alias or ()]
         if not all(len(pair) == 2 and all(pair) for pair in pairs):
             raise BadParameter("write it as NAME=VOICE, as in alloy=ryan", param_hint="--voice-alias")

@@ -39,6 +39,7 @@ from starlette.requests import HTTPConnection, Request
 from omnihal.models.qwen3_tts import SpeechFrontEnd
 from omnihal.models.text import TextFrontEnd
 from omnihal.plan import Plan
+from omnihal.runtime import checks
 from omnihal.runtime.client import Client
 from omnihal.runtime.errors import EngineError
 from omnihal.runtime.messages import Ready, Stats
@@ -72,6 +73,9 @@ class Service:
         """Starts nothing. The engine runs in a worker process, unless the settings ask for a thread."""
         if plan.settings.worker == "auto":
             plan = replace(plan, settings=replace(plan.settings, worker="process"))
+        if isinstance(plan.front_end, SpeechFrontEnd) and plan.front_end.task == "custom_voice":
+            for voice in options.voice_aliases.values():
+                checks.choice("--voice-alias voice", voice, plan.front_end.layout.voices)
         self.plan, self.options = plan, options
         self.model_name = options.served_model_name or plan.checkpoint.name
         self.kind = _KINDS[type(plan.front_end)]

@@ -1,10 +1,12 @@
 """From a request's fields to the speaker's options. It reads clips and saved voices, so it blocks."""
 
 from collections.abc import Callable
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
+from typing import Any
 
 from omnihal.audio.encoding import FORMATS, Format
 from omnihal.models.qwen3_tts import SpeechFrontEnd, SpeechOptions
+from omnihal.models.sampling import GREEDY_BELOW
 from omnihal.runtime.cancellation import Cancellation
 from omnihal.runtime.messages import Sampling
 from omnihal.server.bodies import MIB
@@ -58,10 +60,8 @@ def translate(fields: SpeechFields, service: Service, speaker: Speaker, load: Cl
             "this checkpoint takes no instructions; leave them out, or serve VoiceDesign or 1.7B CustomVoice"
         )
         raise ApiError(400, message, param="instructions")
-    bounds = [
-        fields.max_frames,
-        fields.max_new_tokens and fields.max_new_tokens - 1,
-    ]  # The last is not voiced.
+    # The last of the tokens is not voiced.
+    bounds = [fields.max_frames, fields.max_new_tokens and fields.max_new_tokens - 1]
     options: SpeechOptions = {
         "language": _stated(fields.language),
         "non_streaming_mode": fields.non_streaming_mode,
@@ -115,30 +115,24 @@ def _sampling(fields: SpeechFields, service: Service) -> SpeechOptions:
         "subtalker_top_k": fields.subtalker_top_k and max(fields.subtalker_top_k, 0),
         "subtalker_top_p": fields.subtalker_top_p,
     }
-    if fields.do_sample and fields.temperature is None and not _samplers(options, service)[0].temperature:
-        message = "this checkpoint is greedy by default, so do_sample needs a temperature"
-        raise ApiError(400, message, param="do_sample")
-    if any(value is not None for value in asked.values()):
-        _check_predictor(asked, _samplers(options, service)[-1])
-    return options
-
-
-def _samplers(options: SpeechOptions, service: Service) -> tuple[Sampling, ...]:
-    """The talker's and the code predictor's, with the checkpoint's defaults filled in."""
     front_end = service.plan.front_end
     assert isinstance(front_end, SpeechFrontEnd)
-    anyone = [0.0] * front_end.blueprint.talker.stack.width if front_end.task == "base" else None
-    voiced = options | {"speaker_embedding": anyone}
-    return front_end.script(voiced, service.plan.max_context, streamed=False, clone=None).template.sampling
+    talker, predictor = front_end.sampling.samplers
+    if fields.do_sample and fields.temperature is None and not talker.temperature:
+        message = "this checkpoint is greedy by default, so do_sample needs a temperature"
+        raise ApiError(400, message, param="do_sample")
+    given: dict[str, Any] = {name: options.get(name) for name in ("temperature", "top_k", "top_p")}
+    _check_predictor(asked, replace(predictor, **{name: x for name, x in given.items() if x is not None}))
+    return options
 
 
 def _check_predictor(asked: dict[str, float | None], used: Sampling) -> None:
     """The code predictor has no settings of its own, so a request may only state those that it gets."""
-    samples = used.temperature > 0
+    samples = used.temperature >= GREEDY_BELOW
     if not samples and asked["subtalker_dosample"] is False:
         return
     for (name, value), gets in zip(
-        asked.items(), (samples, used.temperature, used.top_k, used.top_p), strict=True
+        asked.items(), (samples, used.temperature, max(used.top_k, 0), used.top_p), strict=True
     ):
         if value is not None and value != gets:
             message = (

@@ -40,6 +40,8 @@ def test_the_peers_flags_are_aliases(hosted, monkeypatch):
         (["--max-num-seqs", "2", "--max-batch", "3"], "conflicts with --max-batch 3"),
         (["--tensor-parallel-size", "2"], "only 1"),
         (["--voice-alias", "alloy"], "NAME=VOICE"),
+        (["--voice-alias", "alloy=ryna"], "'ryna'; choose from"),
+        (["--allowed-media-domain", "https://clips.example"], "host name"),
         (["--api-key", ""], "--api-key"),
         (["--device", "abacus"], "abacus"),
         (["--port", "BUSY"], "in use"),

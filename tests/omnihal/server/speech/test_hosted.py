@@ -1,5 +1,6 @@
 """The speech routes under other options, and with planted faults. The application runs in this process."""
 
+import json
 import socket
 import threading
 from contextlib import closing, contextmanager
@@ -23,6 +24,7 @@ from omnihal.server.app import create_app
 from omnihal.server.options import ServerOptions
 from omnihal.server.service import Service
 from omnihal.server.speech import synthesis, voices
+from omnihal.server.speech.realtime import RESPONSES_AT_ONCE
 from omnihal.speech.speaker import Speaker
 from tests.omnihal.server.speech.clients import assert_golden, clip, events, fields, refusal, speak
 from tests.omnihal.server.speech.live_client import LiveClient
@@ -122,6 +124,32 @@ def test_a_full_store_takes_only_replacements(base, monkeypatch):
     assert upload("ada").status_code == 200
 
 
+@pytest.mark.parametrize("content", [b"damaged", b"omnihal voice 2\n"])
+def test_an_unreadable_voice_is_the_servers_fault_and_only_its_log_has_the_path(base, caplog, content):
+    store = base.service.voices
+    before = set(store.folder.iterdir())
+    store.add("bo", SHORT_CLIP)
+    (path,) = set(store.folder.iterdir()) - before
+    path.write_bytes(content)
+    response = speak(base, voice="bo")
+    path.unlink()
+    assert refusal(response, 500)["code"] == "voice_store_error"
+    assert str(store.folder) in caplog.text and str(store.folder) not in response.text
+
+
+def test_so_is_a_folder_that_cannot_be_used(base, monkeypatch, tmp_path):
+    (tmp_path / "file").touch()
+    monkeypatch.setattr(base.service.voices, "folder", tmp_path / "file")
+    for response in (
+        base.http.post(
+            "/v1/audio/voices", data={"name": "bo"}, files={"audio_sample": SHORT_CLIP.read_bytes()}
+        ),
+        base.http.get("/v1/audio/voices"),
+        base.http.delete("/v1/audio/voices/ada"),
+    ):
+        assert str(tmp_path) not in refusal(response, 500)["message"]
+
+
 def test_a_whole_clip_is_bounded_in_bytes_and_a_stream_is_not(design, monkeypatch):
     monkeypatch.setattr(synthesis, "MAX_WHOLE_BYTES", 1000)
     assert "stream it" in refusal(speak(design), 413)["message"]
@@ -175,6 +203,24 @@ def test_a_browsers_socket_opens_with_its_key_and_closes_when_idle(design, monke
         client.recv(30)
         with pytest.raises(ConnectionClosed):
             client.recv(30)
+
+
+def test_a_realtime_hang_up_cancels_responses_that_have_sent_nothing(design, monkeypatch):
+    def silent(speaker, text, options, streamed, cancellation):
+        wait_until(lambda: cancellation.cancelled, 30)
+        yield from ()
+
+    monkeypatch.setattr(Speaker, "stream", silent)
+    words = {"role": "user", "content": [{"type": "input_text", "text": "Hi."}]}
+    with connect(f"{design.ws_url}/v1/realtime", additional_headers=design.headers, max_queue=None) as client:
+        for _ in range(RESPONSES_AT_ONCE + 2):
+            client.send(
+                json.dumps(
+                    {"type": "response.create", "response": {"conversation": "none", "input": [words]}}
+                )
+            )
+        wait_until(lambda: design.service.admitted == RESPONSES_AT_ONCE)
+    wait_until(lambda: not design.service.admitted, 10)
 
 
 def test_a_server_that_is_stopping_finishes_a_batch(design, monkeypatch):
