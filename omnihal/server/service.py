@@ -161,6 +161,10 @@ class Service:
         if (phase := self.phase) != "ready":
             raise ApiError(503, _NOT_READY[phase], code=phase)
 
+    def worker_ended(self, error: BaseException) -> bool:
+        """Whether that is the cause of `error`, so that the same request may succeed later."""
+        return isinstance(error, EngineError) and self.supervisor.phase != "ready"
+
     def start(self, *works: Work[T]) -> Job[T]:
         """Admits the works together or not at all, with 429 or 503. Each takes a place, and a thread.
 
@@ -237,7 +241,7 @@ class Service:
             self._jobs.remove(job)
 
     def _explain(self, error: BaseException) -> ApiError:
-        if isinstance(error, EngineError) and self.phase != "ready":
+        if self.worker_ended(error):
             return ApiError(503, str(error), code="worker_ended")
         return as_api_error(error)
 

@@ -80,9 +80,9 @@ class _Batch:
                 return
             try:
                 yield self._speak(index, item, run)
-            except Cancelled:
-                raise
             except Exception as error:
+                if isinstance(error, Cancelled) or self._service.worker_ended(error):
+                    raise
                 failure = {"index": index, "status": "error", "error": as_api_error(error).body()}
                 yield _Result(index, False, json.dumps(failure).encode())
 

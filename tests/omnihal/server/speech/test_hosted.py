@@ -223,6 +223,16 @@ def test_a_realtime_hang_up_cancels_responses_that_have_sent_nothing(design, mon
     wait_until(lambda: not design.service.admitted, 10)
 
 
+def test_a_batch_whose_worker_ends_is_to_be_tried_again(design, monkeypatch):
+    def end(*arguments):
+        monkeypatch.setattr(design.service.supervisor, "failure", EngineError("the worker ended"))
+        raise design.service.supervisor.failure
+
+    monkeypatch.setattr(synthesis, "whole", end)
+    response = design.http.post("/v1/audio/speech/batch", json={"items": [{"input": "Hi."}]})
+    assert refusal(response, 503)["code"] == "worker_ended"
+
+
 def test_a_server_that_is_stopping_finishes_a_batch(design, monkeypatch):
     whole = synthesis.whole
 
