@@ -48,12 +48,12 @@ def speak(
     front_end = as_speaker(plan.front_end)
     references = References(front_end, Voices(plan.settings.voices_dir))
     Order.check(front_end, references, text, options, plan.max_context, streamed=True)  # Before the download.
-    plan = plan.download()
-    with progress(f"Loading {model}") as show, Model(plan) as loaded:
-        chunks = loaded.stream_speech(text, **options)
-        show(FIRST_STEP)
-        seconds = 0.0
-        with audio_writer(output, loaded.sample_rate) as write:
+    seconds = 0.0
+    with audio_writer(output, front_end.blueprint.codec.sample_rate) as write:
+        plan = plan.download()
+        with progress(f"Loading {model}") as show, Model(plan) as loaded:
+            chunks = loaded.stream_speech(text, **options)
+            show(FIRST_STEP)
             for chunk in chunks:
                 write(chunk.audio)
                 seconds += len(chunk.audio) / chunk.sample_rate

@@ -109,6 +109,8 @@ class _Reader:
                 raise InvalidRequest("the text is empty")
             self.parts.put(None)
         except BaseException as error:
+            if self._stop.cancelled:
+                return  # Nobody will hear of it, and its traceback would keep the source running.
             self.parts.put(error)
             if self._open:
                 self._open.error = error

@@ -6,6 +6,7 @@ from dataclasses import dataclass, replace
 from omnihal.models.qwen3_tts import SpeechFrontEnd, SpeechOptions
 from omnihal.models.qwen3_tts.script import Script
 from omnihal.runtime import checks
+from omnihal.runtime.cancellation import Cancellation
 from omnihal.runtime.client import Client
 from omnihal.runtime.errors import InvalidRequest
 from omnihal.speech.narration import whole_parts
@@ -46,11 +47,11 @@ class Order:
             _check_text(text, script)
         return Order(text, script, cloning)
 
-    def voiced(self, client: Client) -> Script:
+    def voiced(self, client: Client, cancellation: Cancellation) -> Script:
         """The script with its real clone, which may take device work."""
         if self.cloning is None:
             return self.script
-        clone, voicing = self.cloning.clone(client), self.script.voicing
+        clone, voicing = self.cloning.clone(client, cancellation), self.script.voicing
         vectors = dict.fromkeys(voicing.vectors, clone.embedding)
         codes = None if voicing.ref_codes is None else clone.codes
         return replace(self.script, voicing=replace(voicing, vectors=vectors, ref_codes=codes))

@@ -136,6 +136,8 @@ class _Search:
                     break
                 return self._best[1] or len(text[: min(at, LONGEST - _LOOKBACK)].rstrip()), False
             kind = _judge(text[at - _LOOKBACK : at], gap[0], after)
+            if not letter:  # A ruled line stays with the words before it, since none may follow.
+                kind = min(kind, _Gap.DOUBTFUL_SENTENCE)
             if kind is _Gap.SENTENCE:
                 return at, True
             if kind is not _Gap.NONE:

@@ -10,6 +10,7 @@ from omnihal.audio.reference import Reference
 from omnihal.models.qwen3_tts import Clone, SpeechFrontEnd, SpeechOptions
 from omnihal.models.qwen3_tts.front_end import note
 from omnihal.runtime import checks
+from omnihal.runtime.cancellation import Cancellation
 from omnihal.runtime.client import Client
 from omnihal.runtime.errors import InvalidRequest
 from omnihal.runtime.step_inputs import Arrays
@@ -34,11 +35,11 @@ class Cloning:
     stand_in: Clone
     """Of the right sizes, for checking a prompt before any device work."""
 
-    def clone(self, client: Client) -> Clone:
+    def clone(self, client: Client, cancellation: Cancellation) -> Clone:
         with self.features.lock:  # Calls that bring the same new clip at once wait for the first.
             if self.features.arrays is None:
                 assert self.inputs is not None
-                self.features.arrays = client.encode(self.inputs)
+                self.features.arrays = client.encode(self.inputs, cancellation)
         self.inputs, arrays = None, self.features.arrays
         return Clone(arrays["embedding"], arrays["codes"], self.stand_in.ref_text)
 

@@ -67,7 +67,8 @@ class Speaker:
         self, order: Order, tempo: Tempo, cancellation: Cancellation
     ) -> Generator[SpeechChunk, None, None]:
         cancellation.check()
-        narration = Narration(order.voiced(self._client), self._client, self._parallel, Cancellation())
+        script = order.voiced(self._client, cancellation)
+        narration = Narration(script, self._client, self._parallel, Cancellation())
         cancellation.watch(narration.stop.cancel)
         text = order.text
         try:
@@ -83,23 +84,23 @@ class Speaker:
     def _joined(self, parts: Iterator[Part], order: Order) -> Iterator[SpeechChunk]:
         reason: FinishReason = "stop"
         tokens = characters = 0
-        for part in parts:
+        part: Part | None = next(parts)
+        while part:
             for output in _outputs(part):
                 end = part.end if output.finish_reason else None
-                if output.finish_reason == "length":
-                    reason = "length"
-                    if end and not end.ends_text and order.script.max_frames is None:
-                        log.warning("the part that ends at character %d was cut off", end.characters)
-                characters = end.characters if end else characters
+                reason = "length" if output.finish_reason == "length" else reason
                 last = reason if end and end.ends_text else None
                 so_far = tokens + order.script.length(part.tokens)
-                yield self._chunk(output, last, so_far, characters)
+                yield self._chunk(output, last, so_far, end.characters if end else characters)
                 if last:
                     return
-            tokens += order.script.length(part.tokens)
-        # The last part's speech ended before its live text did.
-        assert part.end is not None
-        yield _first_frames(self._chunk(output, reason, tokens, part.end.characters), 0)
+            # A live part's speech may end before its text. Its figures are final once the next part comes.
+            spoken, part = part, next(parts, None)
+            assert spoken.end is not None
+            tokens, characters = tokens + order.script.length(spoken.tokens), spoken.end.characters
+            if part and output.finish_reason == "length":
+                log.warning("the part that ends at character %d was cut off", characters)
+        yield _first_frames(self._chunk(output, reason, tokens, characters), 0)
 
     def _chunk(
         self, output: Output, reason: FinishReason | None, tokens: int, characters: int

@@ -157,6 +157,12 @@ def test_a_bad_request_is_refused_before_the_weights_are_fetched(arguments, monk
     assert run(arguments) == 2
 
 
+def test_a_file_that_cannot_be_made_is_refused_before_the_weights_are_fetched(tmp_path, monkeypatch):
+    monkeypatch.setattr("omnihal.plan.Plan.download", lambda self: pytest.fail("it fetched the weights"))
+    (tmp_path / "out.wav").symlink_to("missing/out.wav")
+    assert run([*SPEAK, "Hi", "-o", str(tmp_path / "out.wav")]) == 2
+
+
 def test_a_cached_model_draws_no_download_bars():
     smollm_folder()
     script = f"import omnihal; omnihal.load({SMOLLM!r}, device='cpu').close()"

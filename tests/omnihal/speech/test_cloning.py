@@ -7,7 +7,10 @@ import numpy as np
 import pytest
 
 import omnihal
+from omnihal.runtime.cancellation import Cancellation
 from omnihal.runtime.client import Client
+from omnihal.runtime.engine import Engine
+from omnihal.runtime.errors import Cancelled
 from tests.speech_cases import ALL_CASES, BASE, LONG_CLIP, SHORT_CLIP, VOICE_DESIGN, assert_matches, options
 
 NOISE = np.random.default_rng(0).uniform(-0.5, 0.5, 24_000).astype(np.float32)
@@ -17,7 +20,7 @@ FEW = {"seed": 0, "max_frames": 4}
 @pytest.fixture
 def encoded(monkeypatch):
     calls, encode = [], Client.encode
-    monkeypatch.setattr(Client, "encode", lambda self, inputs: calls.append(1) or encode(self, inputs))
+    monkeypatch.setattr(Client, "encode", lambda *arguments: calls.append(1) or encode(*arguments))
     return calls
 
 
@@ -37,6 +40,15 @@ def test_a_clip_is_encoded_once_even_by_calls_at_the_same_time(base, encoded):
         ]
     base.speak("Other words.", ref_audio=(NOISE, 24_000), x_vector_only_mode=True, **FEW)
     assert len({call.result().codes.tobytes() for call in calls}) == 1 and len(encoded) == 1
+
+
+def test_a_cancelled_call_does_not_wait_for_its_clip_to_be_encoded(base, monkeypatch):
+    cancellation, options = Cancellation(), {"ref_audio": -NOISE, "x_vector_only_mode": True, **FEW}
+    with monkeypatch.context() as patch:
+        patch.setattr(Engine, "encode", lambda *arguments: cancellation.cancel())  # And it never answers.
+        stream = base._speaker.stream("Hi.", options, True, cancellation)
+        assert isinstance(ThreadPoolExecutor(1).submit(next, stream).exception(10), Cancelled)
+    assert len(base.speak("Hi.", **options).codes) >= 2
 
 
 def test_a_replaced_voice_or_an_overwritten_file_is_not_stale(base, voices, tmp_path):

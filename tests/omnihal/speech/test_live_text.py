@@ -1,5 +1,6 @@
 """Text that is still being written."""
 
+import gc
 import itertools
 import random
 import threading
@@ -145,6 +146,44 @@ def test_an_endless_source_is_read_only_a_little_ahead_and_left_when_the_stream_
             thread.join(30)
             assert not thread.is_alive()
     assert next(count) < 300
+
+
+def test_closing_the_stream_lets_go_of_its_source_at_once(model):
+    go_on, closed = threading.Event(), threading.Event()
+
+    def text():
+        try:
+            yield "The ferry leaves "
+            go_on.wait()
+            yield "at nine."
+        finally:
+            closed.set()
+
+    gc.disable()
+    try:
+        stream = model.stream_speech(text(), ignore_eos=True)
+        next(stream)
+        stream.close()
+        go_on.set()
+        assert closed.wait(10)
+    finally:
+        gc.enable()
+
+
+def test_text_that_comes_after_its_speech_has_ended_still_counts(model):
+    text, pieces = "All work and no play. " * 15, SimpleQueue()
+    options = {"seed": 3, "non_streaming_mode": False, "max_frames": 20}  # Each part ends after 5 frames.
+    expected = model.speak(text, **options)
+    stream = model.stream_speech(iter(pieces.get, None), **options)
+    pieces.put(text[:200])
+    chunks = [next(stream)]
+    while model.stats().running:
+        time.sleep(0.01)
+    threading.Timer(0.1, lambda: (pieces.put(text[200:]), pieces.put(None))).start()
+    chunks += stream
+    assert_same(chunks, expected)
+    assert chunks[-1].prompt_tokens == expected.prompt_tokens
+    assert {chunk.characters for chunk in chunks} == {0, 307, len(text)}
 
 
 def test_closing_the_model_fails_a_listener_who_waits_for_text():

@@ -70,8 +70,10 @@ def test_short_text_is_one_part_and_the_first_cut_is_at_the_shortest_length():
     assert parts("a" * (SHORTEST - 1) + ". Go") == ["a" * (SHORTEST - 1) + ".", "Go"]
 
 
-def test_last_marks_do_not_become_a_part_with_nothing_to_say():
-    assert parts(LEAD + "The end.\n\n* * *\n") == [LEAD + "The end.\n\n* * *"]
+@pytest.mark.parametrize("marks", ["* * *", "*     *     *     *", "-" * 72])
+def test_last_marks_do_not_become_a_part_with_nothing_to_say(marks):
+    text = f"{LEAD}The end.\n\n{marks}"
+    assert parts(f"{text}\n") == parts(iter(text)) == [text]
 
 
 @pytest.mark.parametrize(
