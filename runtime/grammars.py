@@ -7,12 +7,14 @@ import threading
 from collections.abc import Callable, Mapping, Sequence
 from concurrent.futures import Future
 from contextlib import suppress
+from functools import lru_cache
 from typing import Any
 
 import numpy as np
 
 from omnihal.platforms.errors import describe
 from omnihal.runtime.errors import EngineError, InvalidRequest
+from omnihal.runtime.grammar_trial import is_affordable
 
 Spellings = Callable[[], Sequence[bytes]]
 """Reads the bytes of each id of a model. They are empty for an id that is no text."""
@@ -42,10 +44,14 @@ def regex_grammar(regex: str) -> str:
     return _checked("regex", f"{_HEADER}/{_llguidance().regex_to_lark(regex, 'd')}/")
 
 
+@lru_cache(maxsize=64)
 def _checked(name: str, grammar: str) -> str:
     """Compiles it over single bytes, which finds every fault that does not depend on the model."""
+    tokenizer = _tokenizer([bytes([byte]) for byte in range(256)])
+    if not is_affordable(grammar):
+        raise InvalidRequest(f"{name} takes too much time or memory to compile; simplify it")
     try:
-        Matcher(_tokenizer([bytes([byte]) for byte in range(256)]), grammar, frozenset())
+        Matcher(tokenizer, grammar, frozenset())
     except EngineError as error:
         raise InvalidRequest(f"{name} cannot be used: {error}") from None
     return grammar

@@ -1,6 +1,7 @@
 """Checks a caller's JSON schema or regex, and turns it into a grammar."""
 
 import json
+import re
 from collections.abc import Mapping
 from typing import Any
 
@@ -9,6 +10,8 @@ from omnihal.runtime.errors import InvalidRequest
 from omnihal.runtime.grammars import json_grammar, regex_grammar
 
 LONGEST_REGEX = 32_768
+MOST_OPERATORS = 1000
+"""Groups and repetitions in one pattern. A run of optional parts costs its square, even in mid-reply."""
 LONGEST_SCHEMA = 262_144
 """Characters of JSON."""
 DEEPEST_SCHEMA = 64
@@ -27,12 +30,27 @@ def read_grammar(json_schema: object, regex: object) -> str | None:
         regex = checks.text("regex", regex)
         if not 0 < len(regex) <= LONGEST_REGEX:
             raise InvalidRequest(f"regex must have 1 to {LONGEST_REGEX} characters, not {len(regex)}")
+        _check_pattern("regex", regex)
         return regex_grammar(regex)
     if json_schema is None:
         return None
     schema = _document(json_schema)
     _check_shape(schema)
     return json_grammar(schema)
+
+
+def _check_pattern(name: str, pattern: str) -> None:
+    count = sum(map(bool, re.findall(r"\\.|(\(\??|[?*+{])", pattern)))
+    if count > MOST_OPERATORS:
+        raise InvalidRequest(f"{name} has {count} groups and repetitions; use at most {MOST_OPERATORS}")
+
+
+def _check_constants(schema: dict[str, Any]) -> None:
+    """llguidance reads a number as a float64, and would write the one that it rounds to."""
+    listed = schema.get("enum")
+    for value in [schema.get("const"), *(listed if isinstance(listed, list) else ())]:
+        if isinstance(value, int) and abs(value) > 2**53:
+            raise InvalidRequest("json_schema has a const or enum integer beyond 2**53; make it a string")
 
 
 def _document(given: Any) -> dict[str, Any]:
@@ -79,11 +97,14 @@ def _check_shape(schema: dict[str, Any]) -> None:
         if depth > DEEPEST_SCHEMA:
             raise _too_deep()
         if isinstance(value, dict):
+            _check_constants(value)
             for listed in (value.get("properties"), value.get("required")):
                 if isinstance(listed, dict | list):
                     names.update(name for name in listed if isinstance(name, str))
             if isinstance(listed := value.get("patternProperties"), dict):
                 patterns.update(listed)
+            if isinstance(pattern := value.get("pattern"), str):
+                _check_pattern("a pattern of json_schema", pattern)
             if any(isinstance(value.get(key), str) for key in ("$id", "id")):
                 scope = id(value)
             if isinstance(target := value.get("$ref"), str):
@@ -98,5 +119,7 @@ def _check_shape(schema: dict[str, Any]) -> None:
         raise InvalidRequest(
             f"json_schema has {len(patterns)} patternProperties; use at most {MOST_PATTERNS}"
         )
+    for pattern in patterns:
+        _check_pattern("a pattern of json_schema", pattern)
     if sum(depths.values()) > DEEPEST_REFERENCES:
         raise InvalidRequest(f"json_schema refers to {len(depths)} definitions, too many; use fewer")

@@ -12,6 +12,7 @@ import pytest
 import omnihal
 from omnihal.cli import run
 from omnihal.models.text.constraints import DEEPEST_REFERENCES, read_grammar
+from omnihal.runtime import grammar_trial
 from tests.engines import drive
 
 pytest.importorskip("llguidance")
@@ -123,12 +124,17 @@ def chain(links, levels=0):
         ({"regex": "(?=a)"}, "look-ahead"),
         ({"regex": r"[^\s\S]"}, "no text"),
         ({"regex": "a" * 32_769}, "1 to 32768 characters"),
+        ({"regex": r"\?\w?(?:a|)" * 501}, "1002 groups and repetitions"),
+        ({"json_schema": {"items": {"pattern": ".?" * 1001}}}, "at most 1000"),
+        ({"json_schema": {"patternProperties": {".?" * 1001: {}}}}, "at most 1000"),
         ({"regex": re.compile("a")}, "must be a string"),
         ({"json_schema": "{"}, "not valid JSON"),
         ({"json_schema": {"const": float("nan")}}, "not valid JSON"),
         ({"json_schema": {"const": "\ud800"}}, "not valid JSON"),
         ({"json_schema": "[]"}, "must be a JSON object"),
         ({"json_schema": int}, "a class with model_json_schema"),
+        ({"json_schema": {"const": 2**53 + 1}}, "make it a string"),
+        ({"json_schema": {"items": {"enum": [1, -(2**70)]}}}, "make it a string"),
         ({"json_schema": {"type": "word"}}, "^json_schema cannot be used: Invalid type: word$"),
         ({"json_schema": {"type": "array", "uniqueItems": True}}, "uniqueItems"),
         ({"json_schema": {"type": "integer", "minimum": 3, "maximum": 2}}, "Unsatisfiable"),
@@ -154,6 +160,21 @@ def test_a_constraint_that_cannot_hold_is_refused_at_the_call(model, options, me
 def test_the_longest_chain_of_references_that_is_allowed_compiles(model, levels):
     schema = chain((DEEPEST_REFERENCES - 1) // (levels + 1), levels)
     assert model.generate([7], json_schema=schema, max_tokens=1).text in "[[null[]"
+
+
+@pytest.mark.parametrize(
+    ("limit", "most", "schema"),
+    [
+        ("MOST_SECONDS", 1, {"allOf": [{"type": "string", "pattern": f"a{n}"} for n in range(500)]}),
+        ("MOST_BYTES", 2**25, {"type": "string", "pattern": r"\w" * 50_000}),
+    ],
+    ids=["time", "memory"],
+)
+def test_a_schema_that_is_too_costly_to_compile_is_refused(monkeypatch, limit, most, schema):
+    monkeypatch.setattr(grammar_trial, limit, most)
+    read_grammar({"title": limit}, None)
+    with pytest.raises(omnihal.InvalidRequest, match="too much time or memory"):
+        read_grammar(schema, None)
 
 
 def test_a_remote_reference_is_refused_and_never_fetched(model):
