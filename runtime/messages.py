@@ -137,7 +137,7 @@ class Feed:
     id: int
     cues: Ints
     max_outputs: int | None = None
-    """Given with the last cues, and no less than the number of cues before them plus one."""
+    """Given with the last cues, and at least two more than the number of cues before them."""
 
 
 @dataclass(frozen=True)
