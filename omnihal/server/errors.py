@@ -14,13 +14,12 @@ from starlette.responses import JSONResponse
 
 from omnihal.platforms.errors import Error
 from omnihal.runtime.errors import InvalidRequest
+from omnihal.speech.voices import StoreFault
 
 log = logging.getLogger("omnihal")
 
 HUNG_UP = 499  # Nobody reads it: the status that logs customarily show for a client that left.
 _LONGEST_MESSAGE = 2000
-# As `Voices` words the faults of its folder. In Python that is the caller's own, and here it is not.
-_STORE_FAULT = re.compile(r"cannot \w+ voices in |the saved voice in ")
 _TYPES = {401: "authentication_error", 403: "permission_error", 429: "rate_limit_error"}
 
 
@@ -60,7 +59,7 @@ def as_api_error(error: BaseException) -> ApiError:
         return _schema_error(error)
     if isinstance(error, ClientDisconnect):
         return ApiError(HUNG_UP, "the client hung up")
-    if isinstance(error, InvalidRequest) and _STORE_FAULT.match(str(error)):
+    if isinstance(error, StoreFault):  # The folder is the server's, not the client's.
         log.error("a request failed: %s", error)
         message = "a saved voice could not be read or written; the server's log has the cause"
         return ApiError(500, message, code="voice_store_error")

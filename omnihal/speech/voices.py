@@ -62,9 +62,16 @@ class VoiceExists(InvalidRequest):
     """A saved voice has that name already."""
 
 
-class _Damaged(InvalidRequest):
+class StoreFault(InvalidRequest):
+    """The folder or a file in it is at fault, and not the arguments. The message names the path."""
+
+
+class _Damaged(StoreFault):
     def __init__(self, path: Path) -> None:
         super().__init__(f"the saved voice in {path} is damaged; remove it, or add it again with replace")
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return StoreFault, self.args
 
 
 @dataclass(frozen=True)
@@ -228,7 +235,7 @@ def _read(path: Path, with_clip: bool) -> Voice:
         if not (first := re.fullmatch(rb"omnihal voice ([1-9]\d*)\n", file.readline(32))):
             raise _Damaged(path)
         if (version := int(first[1])) > VERSION:
-            raise InvalidRequest(
+            raise StoreFault(
                 f"the saved voice in {path} has format {version}, from a newer omnihal; upgrade to use it"
             )
         try:
@@ -289,4 +296,4 @@ def _reported(action: str, folder: Path) -> Iterator[None]:
     try:
         yield
     except OSError as error:
-        raise InvalidRequest(f"cannot {action} voices in {folder}: {error.strerror}") from error
+        raise StoreFault(f"cannot {action} voices in {folder}: {error.strerror}") from error
