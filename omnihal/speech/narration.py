@@ -100,11 +100,8 @@ class _Reader:
                 tokens.add(span.text, span.ends_part)
                 self._send(tokens.ids, span if span.ends_part else None)
                 if span.ends_part:
-                    tokens, self._open, self._ended = (
-                        LiveTokens(self._script.layout.encode),
-                        None,
-                        self._ended + 1,
-                    )
+                    tokens, self._open = LiveTokens(self._script.layout.encode), None
+                    self._ended += 1
             if not self._ended:
                 raise InvalidRequest("the text is empty")
             self.parts.put(None)
