@@ -170,6 +170,7 @@ DEVICE_FAULTS = {
     "platform/capture/new-inputs": (patched(accelerator._Graph, "replay", lambda self: None), "has changed"),
     "platform/capture/runs-nothing": (in_capture(runs_the_capture), "after its capture"),
     "platform/capture/shared-pool": (in_capture(keeps_the_latest_graph), "was released"),
+    "platform/capture/made-inside": (patched(accelerator._Graph, "replay", lambda self: None), "was made"),
     "platform/capture/release": (in_capture(reuses_a_dead_pool), "not callable"),
     "platform/capture/execution-mode": (changes_its_mode, "RNG inference tensor"),
     "platform/capture/after-an-error": (in_capture(swallows_errors), "swallows"),

@@ -16,6 +16,7 @@ import pytest
 from tests.speech_cases import CASES, CUSTOM_VOICE, TOLERANCES, golden, options
 
 pytest.importorskip("fastapi")
+pytestmark = pytest.mark.heavy
 
 
 @pytest.fixture
