@@ -32,7 +32,9 @@ def codes(outputs):
 
 
 @pytest.mark.parametrize("folder", [CUSTOM_VOICE, BASE], ids=["built in", "cloned"])
-def test_alone_in_a_batch_and_preempted_with_prefix_reuse_on_or_off(target, folder):
+def test_alone_in_a_batch_and_preempted_with_prefix_reuse_on_or_off(target, platform, folder):
+    if platform.info.simulated and not platform.info.graphs:
+        pytest.skip("too slow in the simulator without graphs; the CPU covers the eager path")
     with drive(folder, target, prefix_cache=False) as driver:
         alone = codes(driver.run(request)[0] for request in requests(driver))
     assert len({each.tobytes() for each in alone}) == 4
