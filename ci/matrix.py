@@ -49,10 +49,8 @@ ROWS = (
     Row("musa", _on_device("musa"), _usable("musa"), hardware=True),
     Row("cluster", (_pytest("-m cluster"),)),
     Row("browser", (_pytest("-m browser"),), "python -m ci.needs program chromium"),
-    Row(
-        "lint",
-        ("ruff check", "ruff format --check", "mypy", "lint-imports --no-cache", "python -m ci.boundary"),
-    ),
+    Row("lint", ("ruff check", "ruff format --check", "mypy", "python -m ci.boundary")),
+    Row("layers", ("lint-imports --no-cache",), "python -m ci.needs program lint-imports"),
     Row("workflow", ("actionlint",), "python -m ci.needs program actionlint"),
     Row("oldest", ("python -m ci.oldest",), opt_in=True),
     Row("mojo", ("bash examples/mojo/run.sh",), opt_in=True),

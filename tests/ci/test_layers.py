@@ -8,6 +8,8 @@ import pytest
 
 from ci import ROOT
 
+pytest.importorskip("importlinter")
+
 DOWNWARD = {
     "omnihal/__init__.py": "import omnihal.added",
     "omnihal/added/__init__.py": "",

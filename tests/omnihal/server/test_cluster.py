@@ -3,6 +3,7 @@
 import importlib.util
 import json
 import os
+import secrets
 import socket
 import subprocess
 import sys
@@ -43,6 +44,8 @@ class Cluster:
             "XDG_DATA_HOME": str(folder / "other"),
             "PYTHONPATH": os.pathsep.join([str(ROOT), *sys.path]),
             "OMP_NUM_THREADS": "1",
+            "RAY_AUTH_MODE": "token",  # Some versions turn it on for the head alone.
+            "RAY_AUTH_TOKEN": secrets.token_hex(32),
             "RAY_USAGE_STATS_ENABLED": "0",
             "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",  # On any system: loopback, with no search for a route.
             "RAY_memory_monitor_refresh_ms": "0",
