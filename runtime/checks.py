@@ -32,13 +32,15 @@ def choice(name: str, value: object, options: Collection[str]) -> str:
     return value.lower()
 
 
-def text(name: str, value: object) -> str:
+def text(name: str, value: object, most: int | None = None) -> str:
     if not isinstance(value, str):
         raise InvalidRequest(f"{name} must be a string, not {type(value).__name__}")
     try:
         value.encode()
     except UnicodeEncodeError as error:
         raise InvalidRequest(f"{name} is not valid Unicode at character {error.start}") from None
+    if most is not None and len(value) > most:
+        raise InvalidRequest(f"{name} has {len(value)} characters; the most is {most}")
     return value
 
 

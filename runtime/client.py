@@ -85,14 +85,14 @@ class Client:
         return encoded.outputs
 
     def inspect(self, warm_up: bool = False) -> Stats:
-        return self._report(warm_up).stats
+        return self._report(warm_up=warm_up).stats
 
     def kernels(self) -> tuple[KernelUse, ...]:
         """Those that the engine has chosen so far."""
-        return self._report(warm_up=False).kernels
+        return self._report(kernels=True).kernels
 
-    def _report(self, warm_up: bool) -> Report:
-        with closing(self._send(lambda id: Inspect(id, warm_up), None)) as ticket:
+    def _report(self, warm_up: bool = False, kernels: bool = False) -> Report:
+        with closing(self._send(lambda id: Inspect(id, warm_up, kernels), None)) as ticket:
             report = ticket.receive()
         assert isinstance(report, Report)
         return report

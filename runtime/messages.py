@@ -157,6 +157,7 @@ class Inspect:
 
     id: int
     warm_up: bool = False
+    kernels: bool = False
 
 
 @dataclass(frozen=True)
@@ -177,6 +178,7 @@ class Report:
     id: int
     stats: Stats
     kernels: tuple[KernelUse, ...]
+    """Empty unless they were asked for."""
 
 
 @dataclass(frozen=True)

@@ -80,4 +80,4 @@ def _inspect(engine: Engine, command: Inspect, send: Send) -> None:
     except Exception as error:
         send(Failure(command.id, as_error(error)))
     else:
-        send(Report(command.id, engine.stats(), engine.kernels()))
+        send(Report(command.id, engine.stats(), engine.kernels() if command.kernels else ()))

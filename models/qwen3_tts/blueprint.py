@@ -15,7 +15,8 @@ from omnihal.runtime.pipeline import Encoder, Pipeline
 from omnihal.runtime.weights import WeightLoader
 
 CODEC_FOLDER = "speech_tokenizer"
-TASKS = ("custom_voice", "voice_design", "base")
+TASKS = {"custom_voice": "CustomVoice", "voice_design": "VoiceDesign", "base": "Base"}
+"""As config.json has them, and as the checkpoints are named."""
 
 
 @dataclass(frozen=True)
@@ -57,6 +58,6 @@ class SpeechBlueprint:
             if self.encoder is None:
                 codec.leave("encoder", "only cloning encodes audio")
                 return Pipeline(talker, decoder)
-            encoder = VoiceEncoder(self.encoder, weights / "speaker_encoder", codec / "encoder", ops)
+            encoder = VoiceEncoder(self.encoder, weights / "speaker_encoder", codec / "encoder")
             example = self.encoder.inputs(np.zeros(self.encoder.sample_rate, np.float32))
             return Pipeline(talker, decoder, Encoder(encoder.encode, example))

@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 
 from omnihal.models.config import Config
 from omnihal.models.context import check_characters
-from omnihal.models.qwen3_tts.blueprint import SpeechBlueprint
+from omnihal.models.qwen3_tts.blueprint import TASKS, SpeechBlueprint
 from omnihal.models.qwen3_tts.prompt import PromptLayout, Voicing
 from omnihal.models.qwen3_tts.script import Script
 from omnihal.models.readings import ReadingOptions, read_wanted
@@ -28,7 +28,6 @@ _DEFAULT_SAMPLING = Sampling(temperature=0.9, top_k=50)
 MIN_FRAMES = 2
 MAX_NOTE_CHARACTERS = 10_000
 """Of `instructions`, and of `ref_text`."""
-_NAMES = {"custom_voice": "CustomVoice", "voice_design": "VoiceDesign", "base": "Base"}
 
 
 class SpeechOptions(SamplingOptions, ReadingOptions, total=False):
@@ -146,7 +145,7 @@ class SpeechFrontEnd:
         given = [n for n in ("ref_audio", "ref_text", "speaker_embedding") if options.get(n) is not None]
         if given := given + ["x_vector_only_mode"] * (options.get("x_vector_only_mode") not in (None, False)):
             raise InvalidRequest(
-                f"a {_NAMES[self.task]} checkpoint cannot clone a voice, so it takes no {given[0]}; "
+                f"a {TASKS[self.task]} checkpoint cannot clone a voice, so it takes no {given[0]}; "
                 "load a Base checkpoint"
             )
         if self.task == "custom_voice":
@@ -169,9 +168,7 @@ class SpeechFrontEnd:
 
 def note(name: str, value: object) -> str:
     """A short text that goes with the one to speak, as it would be had it come from a clean file."""
-    text = "" if value is None else checks.text(name, value)
-    if len(text) > MAX_NOTE_CHARACTERS:
-        raise InvalidRequest(f"{name} has {len(text)} characters; the most is {MAX_NOTE_CHARACTERS}")
+    text = "" if value is None else checks.text(name, value, MAX_NOTE_CHARACTERS)
     return text.replace("\ufeff", "").replace("\r\n", "\n").replace("\r", "\n").strip()
 
 

@@ -11,7 +11,6 @@ from omnihal.models.config import Config
 from omnihal.models.qwen3_tts import mel
 from omnihal.models.qwen3_tts.codec_encoder import CodecEncoder, CodecEncoderConfig
 from omnihal.models.qwen3_tts.speaker_encoder import SpeakerEncoder, SpeakerEncoderConfig
-from omnihal.platforms.ops.table import OpTable
 from omnihal.runtime.errors import InvalidRequest
 from omnihal.runtime.weights import Weights
 
@@ -62,8 +61,8 @@ class VoiceEncoderConfig:
 class VoiceEncoder:
     """Computes in float32 whatever the model's dtype, since rounding changes which code is nearest."""
 
-    def __init__(self, config: VoiceEncoderConfig, speaker: Weights, codec: Weights, ops: OpTable) -> None:
-        """`ops` stays unused: each clip has a new length, and choosing kernels would stall streams."""
+    def __init__(self, config: VoiceEncoderConfig, speaker: Weights, codec: Weights) -> None:
+        """It uses no op table: each clip has a new length, and choosing kernels would stall streams."""
         self.speaker = SpeakerEncoder(config.speaker, speaker)
         self.codec = CodecEncoder(config.codec, codec)
 

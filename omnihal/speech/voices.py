@@ -209,9 +209,7 @@ def _check_name(value: object) -> str:
 
 
 def _check_text(name: str, value: object) -> str | None:
-    text = "" if value is None else checks.text(name, value)
-    if len(text) > MAX_TEXT_CHARACTERS:
-        raise InvalidRequest(f"{name} has {len(text)} characters; the most is {MAX_TEXT_CHARACTERS}")
+    text = "" if value is None else checks.text(name, value, MAX_TEXT_CHARACTERS)
     return text if text.strip() else None
 
 

@@ -38,7 +38,7 @@ def load(device, folder=BASE):
         model.leave("talker", "not under test")
         codec.leave("decoder", "not under test")
         config = VoiceEncoderConfig.read(*configs(folder))
-        return VoiceEncoder(config, model / "speaker_encoder", codec / "encoder", None)
+        return VoiceEncoder(config, model / "speaker_encoder", codec / "encoder")
 
 
 def clip(entry):

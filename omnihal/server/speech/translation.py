@@ -6,6 +6,7 @@ from typing import Any
 
 from omnihal.audio.encoding import FORMATS, Format
 from omnihal.models.qwen3_tts import SpeechFrontEnd, SpeechOptions
+from omnihal.models.qwen3_tts.blueprint import TASKS
 from omnihal.models.sampling import GREEDY_BELOW
 from omnihal.runtime.cancellation import Cancellation
 from omnihal.runtime.messages import Sampling
@@ -18,7 +19,6 @@ from omnihal.server.speech.names import check_model, is_openai_model, is_stock_v
 from omnihal.speech.speaker import Speaker
 
 MAX_CLIP_BYTES = 32 * MIB
-TASKS = {"custom_voice": "CustomVoice", "voice_design": "VoiceDesign", "base": "Base"}
 
 ClipLoader = Callable[[str], bytes]
 

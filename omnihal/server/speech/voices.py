@@ -6,13 +6,14 @@ from typing import Annotated, Any
 
 from fastapi import APIRouter, Form, Request, UploadFile
 
+from omnihal.models.qwen3_tts.blueprint import TASKS
 from omnihal.server.bodies import MIB, body_limit
 from omnihal.server.errors import ApiError
 from omnihal.server.gate import has_key
 from omnihal.server.media import load_media
 from omnihal.server.service import Served, Service
 from omnihal.server.speech.names import OPENAI_VOICES
-from omnihal.server.speech.translation import MAX_CLIP_BYTES, TASKS
+from omnihal.server.speech.translation import MAX_CLIP_BYTES
 from omnihal.speech.voices import UnknownVoice, Voice, VoiceExists
 
 MAX_VOICES = 1000

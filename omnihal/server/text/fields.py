@@ -5,13 +5,14 @@ from typing import Annotated, Any, Literal
 from pydantic import BaseModel, ConfigDict, Field
 
 from omnihal.models.text import TextOptions
+from omnihal.runtime.readings import MOST_LIKELIEST
 from omnihal.server.bodies import Items
 from omnihal.server.errors import ApiError
 from omnihal.server.text.unsupported import REQUEST, refuse_unsupported
 
 MAX_CHOICES = 128
 
-Likeliest = Annotated[int, Field(ge=0, le=20)]
+Likeliest = Annotated[int, Field(ge=0, le=MOST_LIKELIEST)]
 _AS_THEY_ARE = ("temperature", "top_p", "top_k", "repetition_penalty", "ignore_eos", "logprob_token_ids")
 
 
