@@ -18,6 +18,8 @@ class RotaryConfig:
     band: tuple[float, float, int] | None = None
     """Llama 3's (low, high, trained context). Waves that turn fewer than `low` times in that context slow
     down fully, and those that turn more than `high` times not at all."""
+    grid_theta: float | None = None
+    """With it, a position is (time, row, column). Time turns half of a head, the others a quarter each."""
 
     @staticmethod
     def read(config: Config) -> "RotaryConfig":
@@ -39,17 +41,29 @@ class RotaryConfig:
         )
 
 
+def rotary_frequencies(theta: float, width: int) -> Tensor:
+    """float32 [width / 2], on the host."""
+    return 1.0 / theta ** (torch.arange(0, width, 2, device="cpu").float() / width)
+
+
 class Rotary:
     def __init__(self, config: RotaryConfig, head_dim: int, device: torch.device) -> None:
-        frequencies = 1.0 / config.theta ** (torch.arange(0, head_dim, 2, device="cpu").float() / head_dim)
+        axes = [(config.theta, head_dim)]
+        if config.grid_theta is not None:
+            axes = [(config.theta, head_dim // 2), *[(config.grid_theta, head_dim // 4)] * 2]
+        frequencies = torch.cat([rotary_frequencies(theta, width) for theta, width in axes])
         slowed = frequencies / config.slowdown
         if config.band:
             low, high, context = config.band
             kept = ((context * frequencies / (2 * math.pi) - low) / (high - low)).clamp(0, 1)
             slowed = (1 - kept) * slowed + kept * frequencies
-        self._frequencies, self._slices = slowed.to(device), (head_dim,)
+        self._frequencies, self.slices = slowed.to(device), tuple(width for _, width in axes)
+        axis_of = [axis for axis, width in enumerate(self.slices) for _ in range(width // 2)]
+        self._axis_of = torch.tensor(axis_of, device="cpu").to(device) if len(axes) > 1 else None
 
     def __call__(self, positions: Tensor) -> Rope:
-        """`positions` is int64 [tokens, 1]."""
+        """`positions` is int64 [tokens, axes]."""
+        if self._axis_of is not None:
+            positions = positions.index_select(1, self._axis_of)
         angles = positions.float() * self._frequencies
-        return Rope(angles.cos(), angles.sin(), self._slices)
+        return Rope(angles.cos(), angles.sin(), self.slices)

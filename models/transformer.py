@@ -1,4 +1,4 @@
-"""The decoder stack that Llama, Qwen2, Qwen3 and the speech models share."""
+"""The decoder stack that Llama, Qwen2, Qwen3, and the speech and image models share."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -29,9 +29,12 @@ class TransformerConfig:
     qkv_bias: bool = False
     out_bias: bool = False
     mlp_bias: bool = False
-    head_norms: bool = False
+    head_norms: tuple[str, ...] = ()
+    """What follows q_ and k_ in the name of each norm that a piece of a head has."""
     layer_scales: bool = False
     window: int | None = None
+    suffix: str = ""
+    """Ends each module's name, where a checkpoint's layers hold several sets of weights."""
 
     @staticmethod
     def read(config: Config, head_dim: int | None = None) -> "TransformerConfig":
@@ -63,25 +66,27 @@ class TransformerConfig:
 class Layer:
     def __init__(self, config: TransformerConfig, weights: Weights, ops: OpTable) -> None:
         def norm(name: str) -> Norm:
-            return Norm((weights / name).take("weight", width), config.eps)
+            return Norm(weights.take(f"{name}{suffix}.weight", width), config.eps)
+
+        def head_norm(side: str) -> Tensor:
+            names = [f"{side}_{name}{suffix}.weight" for name in config.head_norms]
+            return torch.cat([attention.take(name, dim // len(names)) for name in names])
 
         def scale(name: str) -> Tensor | None:
             return (weights / name).take("scale", width, dtype=torch.float32) if config.layer_scales else None
 
-        width, inner, dim = config.width, config.mlp_width, config.head_dim
+        width, inner, dim, suffix = config.width, config.mlp_width, config.head_dim, config.suffix
         q, kv = config.heads * dim, config.kv_heads * dim
-        attention, mlp = weights / "self_attn", weights / "mlp"
+        attention, mlp = weights / "self_attn", weights / f"mlp{suffix}"
         self._ops = ops
         self.attention_norm, self.mlp_norm = norm("input_layernorm"), norm("post_attention_layernorm")
-        self.qkv = ColumnLinear(
-            attention, ops, width, {"q_proj": q, "k_proj": kv, "v_proj": kv}, config.qkv_bias
-        )
+        parts = {f"q_proj{suffix}": q, f"k_proj{suffix}": kv, f"v_proj{suffix}": kv}
+        self.qkv = ColumnLinear(attention, ops, width, parts, config.qkv_bias)
         self.head_norms = None
         if config.head_norms:
-            query, key = attention.take("q_norm.weight", dim), attention.take("k_norm.weight", dim)
-            self.head_norms = HeadNorms(query, key, config.eps)
+            self.head_norms = HeadNorms(head_norm("q"), head_norm("k"), config.eps, len(config.head_norms))
         self.out = RowLinear(
-            attention / "o_proj", ops, q, width, config.out_bias, scale("self_attn_layer_scale")
+            attention / f"o_proj{suffix}", ops, q, width, config.out_bias, scale("self_attn_layer_scale")
         )
         parts = {"gate_proj": inner, "up_proj": inner}
         self.gate_up = ColumnLinear(mlp, ops, width, parts, config.mlp_bias, gated=True)
@@ -97,15 +102,19 @@ class Layer:
 class Transformer:
     def __init__(self, config: TransformerConfig, weights: Weights, ops: OpTable) -> None:
         self.layers = [Layer(config, weights / "layers" / index, ops) for index in range(config.layers)]
-        self.norm = Norm(weights.take("norm.weight", config.width), config.eps)
+        self.norm = Norm(weights.take(f"norm{config.suffix}.weight", config.width), config.eps)
         self.rotary = Rotary(config.rotary, config.head_dim, weights.device)
         sizes = (config.layers, config.heads, config.kv_heads, config.head_dim)
+        slices = self.rotary.slices if len(self.rotary.slices) > 1 else ()
         self.attention = AttentionShape(
-            *sizes, weights.dtype, weights.device, config.head_norms, config.window
+            *sizes, weights.dtype, weights.device, len(config.head_norms), config.window, slices
         )
 
     def __call__(self, x: Tensor, rope: Rope, caches: Sequence[KVCache], batch: PagedBatch) -> Tensor:
-        """Stops short of `norm`, which the caller fuses into its head, for just the rows that it needs."""
-        for layer, cache in zip(self.layers, caches, strict=True):
+        """Stops short of `norm`, which the caller fuses into its head, for just the rows that it needs.
+
+        It runs as many layers as there are caches. One is enough for a warm-up to settle the kernels.
+        """
+        for layer, cache in zip(self.layers[: len(caches)], caches, strict=True):
             x = layer(x, rope, cache, batch)
         return x

@@ -27,8 +27,9 @@ class AttentionShape:
     head_dim: int
     dtype: torch.dtype
     device: torch.device
-    norms: bool = False
+    norms: int = 0
     window: int | None = None
+    slices: tuple[int, ...] = ()
 
     @property
     def token_bytes(self) -> int:
@@ -36,7 +37,7 @@ class AttentionShape:
 
     def spec(self, sequences: int = 1, rows: int = 1, page_size: int = 16, causal: bool = True) -> PagedSpec:
         sizes = (bucket(sequences), bucket(rows), self.heads, self.kv_heads, self.head_dim, page_size)
-        return PagedSpec(self.dtype, *sizes, self.window, causal, self.norms)
+        return PagedSpec(self.dtype, *sizes, self.window, causal, self.norms, self.slices)
 
     def allocate(self, pages: int, page_size: int) -> list[KVCache]:
         def half() -> Tensor:
@@ -130,5 +131,8 @@ class Blueprint(Protocol):
     @property
     def weights_per_step(self) -> int:
         """How many weights one decode step reads, which sets the hardware's floor."""
+
+    def check_split(self, tensor_parallel: int, cfg_parallel: int) -> None:
+        """Raises `InvalidRequest`, with the reason, if the model cannot be spread over these ranks."""
 
     def build(self, loader: WeightLoader, ops: OpTable, max_batch: int) -> Pipeline: ...

@@ -37,6 +37,10 @@ class Settings:
     kv_tokens: int | None = None
     prefill_chunk: int = 512
     memory_fraction: float | None = None
+    tensor_parallel: int = 1
+    cfg_parallel: int = 1
+    lora: str | None = None
+    lora_scale: float = 1.0
     random_weights: bool = False
     voices_dir: str | None = None
 
@@ -74,6 +78,8 @@ _CHOICES = {
 }
 _RANGES = {
     "threads": (1, 1024),
+    "tensor_parallel": (1, 64),
+    "cfg_parallel": (1, 3),
     "max_batch": (1, 1024),
     "max_context": (2, 2**24),
     "kv_tokens": (2, 2**31 - 1),
@@ -88,7 +94,9 @@ def _checked(name: str, value: object) -> Any:
         return checks.integer(name, value, *_RANGES[name])
     if name == "memory_fraction":
         return checks.number(name, value, 0.001, 1)
-    if name == "voices_dir":
+    if name == "lora_scale":
+        return checks.number(name, value, -100, 100)
+    if name in ("lora", "voices_dir"):
         return checks.text(name, os.fspath(value) if isinstance(value, os.PathLike) else value)
     if name == "device" or (name == "simulate" and isinstance(value, str)):
         return str(value)

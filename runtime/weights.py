@@ -15,6 +15,7 @@ from torch import Tensor
 from omnihal.platforms.ops.random_tensors import RandomTensors
 from omnihal.runtime.checkpoint import Checkpoint
 from omnihal.runtime.errors import CheckpointError
+from omnihal.runtime.ranks import Group
 
 
 class TensorSource(Protocol):
@@ -123,6 +124,10 @@ class WeightLoader:
     random: bool = False
     check_open: Callable[[], None] = lambda: None
     """Called before each tensor. It raises to abandon the load."""
+    shards: Group = field(default_factory=Group)
+    """The ranks that layers are cut over."""
+    lora: str | None = None
+    lora_scale: float = 1.0
 
     @contextmanager
     def open(self, folder: str = "") -> Iterator[Weights]:

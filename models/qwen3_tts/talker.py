@@ -35,8 +35,8 @@ class TalkerConfig:
         predictor = config.section("code_predictor_config")
         vocabulary = config.integer("vocab_size")
         return TalkerConfig(
-            replace(TransformerConfig.read(config), head_norms=True),
-            replace(TransformerConfig.read(predictor, head_dim=128), head_norms=True),
+            replace(TransformerConfig.read(config), head_norms=("norm",)),
+            replace(TransformerConfig.read(predictor, head_dim=128), head_norms=("norm",)),
             config.integer("num_code_groups", low=2),
             predictor.integer("vocab_size", below=vocabulary),
             vocabulary,

@@ -35,7 +35,7 @@ class TextBlueprint:
         elif kind == "qwen2":
             stack = replace(TransformerConfig.read(config), qkv_bias=True, out_bias=False)
         else:
-            stack = replace(TransformerConfig.read(config, head_dim=128), head_norms=True)
+            stack = replace(TransformerConfig.read(config, head_dim=128), head_norms=("norm",))
         context = config.integer("max_position_embeddings", 2048 if kind == "llama" else 32_768, low=2)
         return TextBlueprint(stack, config.integer("vocab_size"), config.flag("tie_word_embeddings"), context)
 

@@ -32,9 +32,11 @@ class PagedSpec(NamedTuple):
     page_size: int = 16
     window: int | None = None
     causal: bool = True
-    norms: bool = False
+    norms: int = 0
+    """The pieces in which a head is normalised, if it is."""
     slices: tuple[int, ...] = ()
     """Empty where the head rotates as one slice. This and `norms` do not apply to `paged_attention`."""
+    whole: bool = False
 
 
 def attention(q: Tensor, k: Tensor, v: Tensor, mask: Tensor) -> Tensor:
@@ -71,6 +73,10 @@ def paged_attention(run: Runner, q: Tensor, cache: KVCache, batch: PagedBatch) -
     return run(ATTENTION, q.view(sequences, rows, *q.shape[1:]), k, v, mask).reshape(q.shape[0], -1)
 
 
+def _norm_heads(x: Tensor, weight: Tensor, norms: HeadNorms) -> Tensor:
+    return rms_norm(x.unflatten(-1, (norms.parts, -1)), weight.view(norms.parts, -1), norms.eps).flatten(-2)
+
+
 def rope_store(qkv: Tensor, norms: HeadNorms | None, rope: Rope, cache: KVCache, batch: PagedBatch) -> Tensor:
     """Normalises and rotates q and k in float32, writes k and v, and returns q [tokens, heads, dim].
 
@@ -81,7 +87,7 @@ def rope_store(qkv: Tensor, norms: HeadNorms | None, rope: Rope, cache: KVCache,
     qk, v = heads[:, :-kv_heads].float(), heads[:, -kv_heads:]
     if norms is not None:
         q, k = qk[:, :-kv_heads], qk[:, -kv_heads:]
-        qk = torch.cat([rms_norm(q, norms.query, norms.eps), rms_norm(k, norms.key, norms.eps)], 1)
+        qk = torch.cat([_norm_heads(q, norms.query, norms), _norm_heads(k, norms.key, norms)], 1)
     pieces, start = [], 0
     for width in rope.slices:
         middle, pairs = start + width // 2, slice(start // 2, (start + width) // 2)
@@ -106,7 +112,8 @@ def _paged_spec(x: Tensor, heads: int, cache: KVCache, batch: PagedBatch) -> Pag
     _, page_size, kv_heads, dim = cache.keys.shape
     sequences = batch.table.shape[0]
     buckets = bucket(sequences), bucket(x.shape[0] // sequences)
-    return PagedSpec(x.dtype, *buckets, heads, kv_heads, dim, page_size, cache.window, batch.visible is None)
+    sizes = (*buckets, heads, kv_heads, dim, page_size)
+    return PagedSpec(x.dtype, *sizes, cache.window, batch.visible is None, whole=batch.whole)
 
 
 def _fused_spec(
@@ -114,7 +121,9 @@ def _fused_spec(
 ) -> PagedSpec:
     kv_heads, dim = cache.keys.shape[2:]
     spec = _paged_spec(qkv, qkv.shape[1] // dim - 2 * kv_heads, cache, batch)
-    return spec._replace(norms=norms is not None, slices=rope.slices if len(rope.slices) > 1 else ())
+    return spec._replace(
+        norms=norms.parts if norms else 0, slices=rope.slices if len(rope.slices) > 1 else ()
+    )
 
 
 def _attention_sample(spec: AttentionSpec, make: RandomTensors) -> tuple[Any, ...]:
@@ -141,13 +150,16 @@ def _cache_sample(spec: PagedSpec, make: RandomTensors, written: bool) -> tuple[
     shape = (sequences * width, size, spec.kv_heads, spec.head_dim)
     keys, values = (make.normal(shape, spec.dtype).masked_fill(holes, torch.nan) for _ in range(2))
     write_at = torch.cat([places[i, length - rows : length] for i, length in enumerate(lengths)])
-    blocks = [min(n, (n - rows + row) // 5 * 5 + 5) for n in lengths for row in range(rows)]
+    blocks = [
+        n if spec.whole else min(n, (n - rows + row) // 5 * 5 + 5) for n in lengths for row in range(rows)
+    ]
     batch = PagedBatch(
         table.int().to(make.device),
         make.tensor(lengths, torch.int32),
         write_at.to(make.device),
         lengths,
         None if spec.causal else make.tensor(blocks, torch.int32),
+        spec.whole,
     )
     return KVCache(keys, values, spec.window), batch
 
@@ -164,7 +176,7 @@ def _fused_sample(spec: PagedSpec, make: RandomTensors) -> tuple[Any, ...]:
     query, key = (make.normal((dim,), spec.dtype, std=0.3, mean=1) for _ in range(2))
     angles = make.normal((tokens, dim // 2), F32, std=3)
     rope = Rope(angles.cos(), angles.sin(), spec.slices or (dim,))
-    return qkv, HeadNorms(query, key, 0.1) if spec.norms else None, rope, cache, batch
+    return qkv, HeadNorms(query, key, 0.1, spec.norms) if spec.norms else None, rope, cache, batch
 
 
 def _written_pages(qkv: Tensor, norms: object, rope: Rope, cache: KVCache, batch: object) -> list[Tensor]:
@@ -180,7 +192,7 @@ _PAGED = (
     PagedSpec(F32, 1, 32, 6, 2, 24, causal=False),
 )
 _FUSED = (
-    *(spec._replace(norms=spec.heads == 2 * spec.kv_heads) for spec in _PAGED),
+    *(spec._replace(norms=int(spec.heads == 2 * spec.kv_heads)) for spec in _PAGED),
     PagedSpec(F32, 2, 1, 4, 2, 32, slices=(16, 8, 8)),
 )
 

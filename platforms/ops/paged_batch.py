@@ -21,6 +21,8 @@ class HeadNorms(NamedTuple):
     query: Tensor
     key: Tensor
     eps: float
+    parts: int = 1
+    """A head is normalised in this many equal pieces. No slice of the rotation lies in two."""
 
 
 class KVCache(NamedTuple):
@@ -49,3 +51,5 @@ class PagedBatch(NamedTuple):
     """`lengths` on the host, updated in place before each replay. A kernel must not bake them in."""
     visible: Tensor | None = None
     """int32 [tokens]: how many tokens each row sees. None is causal: the last row sees them all."""
+    whole: bool = False
+    """A promise that `visible` is each sequence's length, so no mask is needed. Never captured in a graph."""
