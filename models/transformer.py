@@ -11,6 +11,7 @@ from omnihal.models.rotary import Rotary, RotaryConfig
 from omnihal.platforms.ops.paged_batch import HeadNorms, KVCache, PagedBatch, Rope
 from omnihal.platforms.ops.projection import Norm
 from omnihal.platforms.ops.table import OpTable
+from omnihal.runtime.errors import InvalidRequest
 from omnihal.runtime.linear import ColumnLinear, RowLinear
 from omnihal.runtime.pipeline import AttentionShape
 from omnihal.runtime.weights import Weights
@@ -62,6 +63,20 @@ class TransformerConfig:
         attention = 2 * (self.heads + self.kv_heads) * self.head_dim
         return self.layers * self.width * (attention + 3 * self.mlp_width)
 
+    def check_split(self, ranks: int) -> None:
+        """Each rank takes an equal share of the heads and the MLP. Several may have the same KV head."""
+        counts = [
+            count
+            for count in range(1, self.heads + 1)
+            if self.heads % count == self.mlp_width % count == 0
+            and (self.kv_heads % count == 0 or count % self.kv_heads == 0)
+        ]
+        if ranks not in counts:
+            raise InvalidRequest(
+                f"tensor_parallel is {ranks}, and this model's {self.heads} heads, {self.kv_heads} KV heads "
+                f"and MLP of {self.mlp_width} do not split that way; choose from: {str(counts)[1:-1]}"
+            )
+
 
 class Layer:
     def __init__(self, config: TransformerConfig, weights: Weights, ops: OpTable) -> None:
@@ -81,7 +96,7 @@ class Layer:
         self._ops = ops
         self.attention_norm, self.mlp_norm = norm("input_layernorm"), norm("post_attention_layernorm")
         parts = {f"q_proj{suffix}": q, f"k_proj{suffix}": kv, f"v_proj{suffix}": kv}
-        self.qkv = ColumnLinear(attention, ops, width, parts, config.qkv_bias)
+        self.qkv = ColumnLinear(attention, ops, width, parts, config.qkv_bias, unit=dim)
         self.head_norms = None
         if config.head_norms:
             self.head_norms = HeadNorms(head_norm("q"), head_norm("k"), config.eps, len(config.head_norms))
@@ -104,7 +119,8 @@ class Transformer:
         self.layers = [Layer(config, weights / "layers" / index, ops) for index in range(config.layers)]
         self.norm = Norm(weights.take(f"norm{config.suffix}.weight", config.width), config.eps)
         self.rotary = Rotary(config.rotary, config.head_dim, weights.device)
-        sizes = (config.layers, config.heads, config.kv_heads, config.head_dim)
+        ranks = weights.shards.size
+        sizes = (config.layers, config.heads // ranks, max(config.kv_heads // ranks, 1), config.head_dim)
         slices = self.rotary.slices if len(self.rotary.slices) > 1 else ()
         self.attention = AttentionShape(
             *sizes, weights.dtype, weights.device, len(config.head_norms), config.window, slices

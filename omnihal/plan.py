@@ -33,6 +33,7 @@ class Plan:
         front_end = open_front_end(checkpoint, settings.random_weights)
         if (settings.max_context or 0) > (longest := front_end.blueprint.max_context):
             raise InvalidRequest(f"max_context is {settings.max_context}, and the model's is {longest}")
+        front_end.blueprint.check_split(settings.tensor_parallel, settings.cfg_parallel)
         return Plan(front_end, checkpoint, settings)
 
     @property

@@ -3,9 +3,9 @@
 import math
 import zlib
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass, field, replace
-from pathlib import PurePosixPath
+from pathlib import Path, PurePosixPath
 from typing import Any, Protocol
 
 import torch
@@ -14,6 +14,7 @@ from torch import Tensor
 
 from omnihal.platforms.ops.random_tensors import RandomTensors
 from omnihal.runtime.checkpoint import Checkpoint
+from omnihal.runtime.cut import Cut
 from omnihal.runtime.errors import CheckpointError
 from omnihal.runtime.ranks import Group
 
@@ -22,7 +23,10 @@ class TensorSource(Protocol):
     shapes: Mapping[str, tuple[int, ...]] | None
     """Every tensor that the source holds. None where it makes whatever it is asked for."""
 
-    def read(self, name: str, shape: tuple[int, ...], dtype: torch.dtype, device: torch.device) -> Tensor: ...
+    def read(
+        self, name: str, shape: tuple[int, ...], dtype: torch.dtype, device: torch.device, cut: Cut | None
+    ) -> Tensor:
+        """A contiguous tensor that the caller owns. `shape` is the whole one's."""
 
 
 class SafetensorsSource:
@@ -42,11 +46,15 @@ class SafetensorsSource:
             name: tuple(handle.get_slice(name).get_shape()) for name, handle in self._files.items()
         }
 
-    def read(self, name: str, shape: tuple[int, ...], dtype: torch.dtype, device: torch.device) -> Tensor:
-        stored = self._files[name].get_tensor(name)
+    def read(
+        self, name: str, shape: tuple[int, ...], dtype: torch.dtype, device: torch.device, cut: Cut | None
+    ) -> Tensor:
+        file = self._files[name]
+        stored = file.get_tensor(name) if cut is None else file.get_slice(name)[cut.slices]
         if not stored.is_floating_point() or stored.element_size() < 2:
             raise CheckpointError(f"the tensor {name} is {stored.dtype}; quantised weights are not supported")
-        return stored.to(dtype, copy=True).to(device)  # The copy lets go of the mapped file.
+        # The copy lets go of the mapped file.
+        return stored.to(dtype, copy=True, memory_format=torch.contiguous_format).to(device)
 
 
 def _shard_files(checkpoint: Checkpoint, folder: str) -> list[str]:
@@ -70,11 +78,15 @@ class RandomSource:
 
     shapes: Mapping[str, tuple[int, ...]] | None = None
 
-    def read(self, name: str, shape: tuple[int, ...], dtype: torch.dtype, device: torch.device) -> Tensor:
+    def read(
+        self, name: str, shape: tuple[int, ...], dtype: torch.dtype, device: torch.device, cut: Cut | None
+    ) -> Tensor:
         make = RandomTensors(device, zlib.crc32(name.encode()))
         if len(shape) > 1:
-            return make.normal(shape, dtype, std=0.6 * math.prod(shape[1:]) ** -0.5)
-        return make.normal(shape, dtype, std=0.05, mean=0 if name.endswith("bias") else 1)
+            whole = make.normal(shape, dtype, std=0.6 * math.prod(shape[1:]) ** -0.5)
+        else:
+            whole = make.normal(shape, dtype, std=0.05, mean=0 if name.endswith("bias") else 1)
+        return whole if cut is None else whole[cut.slices].clone(memory_format=torch.contiguous_format)
 
 
 @dataclass(frozen=True)
@@ -85,6 +97,7 @@ class Weights:
     dtype: torch.dtype
     device: torch.device
     check_open: Callable[[], None]
+    shards: Group
     prefix: str = ""
     taken: set[str] = field(default_factory=set)
     unused: dict[str, str] = field(default_factory=dict)
@@ -93,7 +106,10 @@ class Weights:
     def __truediv__(self, part: str | int) -> "Weights":
         return replace(self, prefix=f"{self.prefix}{part}.")
 
-    def take(self, name: str, *shape: int, dtype: torch.dtype | None = None) -> Tensor:
+    def take(
+        self, name: str, *shape: int, dtype: torch.dtype | None = None, cut: Cut | None = None
+    ) -> Tensor:
+        """`shape` is the whole tensor's, of which only `cut` is read."""
         self.check_open()
         name, shapes = self.prefix + name, self.source.shapes
         if shapes is not None and name not in shapes:
@@ -101,7 +117,7 @@ class Weights:
         if shapes is not None and shapes[name] != shape:
             raise CheckpointError(f"the tensor {name} is {list(shapes[name])}; the config says {list(shape)}")
         self.taken.add(name)
-        return self.source.read(name, shape, dtype or self.dtype, self.device)
+        return self.source.read(name, shape, dtype or self.dtype, self.device, cut)
 
     def leave(self, name: str, reason: str) -> None:
         """Accounts for a tensor, or all those under a name, that the model does not need."""
@@ -133,9 +149,21 @@ class WeightLoader:
     def open(self, folder: str = "") -> Iterator[Weights]:
         """The weights in one folder of the checkpoint. Leaving fails if any is neither taken nor left."""
         with ExitStack() as stack:
-            weights = Weights(self.source(folder, stack), self.dtype, self.device, self.check_open)
+            weights = Weights(
+                self.source(folder, stack), self.dtype, self.device, self.check_open, self.shards
+            )
             yield weights
             weights.check_all_accounted_for()
 
     def source(self, folder: str, stack: ExitStack) -> TensorSource:
         return RandomSource() if self.random else SafetensorsSource(self.checkpoint, folder, stack)
+
+    def fingerprint(self) -> object:
+        """Stays equal for as long as the files of the weights and the adapter keep their sizes and times."""
+        paths = [] if self.lora is None else [Path(self.lora)]
+        if not self.random and (root := self.checkpoint.folder):
+            for folder in {"", *(file.parent.name for file in root.glob("*/model.safetensors*"))}:
+                with suppress(CheckpointError):  # A load names what is wrong, if it needs this folder.
+                    paths += [root / file for file in _shard_files(self.checkpoint, folder)]
+        stats = {str(path): path.stat() for path in paths if path.is_file()}
+        return {path: (stat.st_size, stat.st_mtime_ns) for path, stat in stats.items()}

@@ -10,7 +10,7 @@ from omnihal.models.qwen3_tts.talker import Talker, TalkerConfig
 from omnihal.models.qwen3_tts.voice_encoder import VoiceEncoder, VoiceEncoderConfig
 from omnihal.platforms.ops.table import OpTable
 from omnihal.runtime.checkpoint import Checkpoint
-from omnihal.runtime.errors import CheckpointError
+from omnihal.runtime.errors import CheckpointError, InvalidRequest
 from omnihal.runtime.pipeline import Encoder, Pipeline
 from omnihal.runtime.weights import WeightLoader
 
@@ -50,6 +50,14 @@ class SpeechBlueprint:
     @property
     def weights_per_step(self) -> int:
         return self.talker.weights_per_frame
+
+    def check_split(self, tensor_parallel: int, cfg_parallel: int) -> None:
+        for name, ranks in (("tensor_parallel", tensor_parallel), ("cfg_parallel", cfg_parallel)):
+            if ranks != 1:
+                raise InvalidRequest(
+                    f"{name} is {ranks}, and a speech model cannot be split; leave it at 1, and run a "
+                    "replica on each device"
+                )
 
     def build(self, loader: WeightLoader, ops: OpTable, max_batch: int) -> Pipeline:
         with loader.open() as weights, loader.open(CODEC_FOLDER) as codec:

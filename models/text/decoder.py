@@ -11,6 +11,8 @@ from omnihal.models.tokenizer import load_tokenizer
 from omnihal.models.transformer import Transformer, TransformerConfig
 from omnihal.platforms.ops.paged_batch import KVCache, PagedBatch
 from omnihal.platforms.ops.table import OpTable
+from omnihal.runtime.errors import InvalidRequest
+from omnihal.runtime.linear import TokenTable
 from omnihal.runtime.pipeline import Pipeline, StepShape
 from omnihal.runtime.sampler import Sampler
 from omnihal.runtime.weights import WeightLoader, Weights
@@ -43,11 +45,19 @@ class TextBlueprint:
     def weights_per_step(self) -> int:
         return self.stack.weight_count + self.vocabulary * self.stack.width
 
+    def check_split(self, tensor_parallel: int, cfg_parallel: int) -> None:
+        if cfg_parallel != 1:
+            raise InvalidRequest(
+                f"cfg_parallel is {cfg_parallel}, and a text model has no guidance branches to spread; "
+                "leave it at 1, or use tensor_parallel"
+            )
+        self.stack.check_split(tensor_parallel)
+
     def build(self, loader: WeightLoader, ops: OpTable, max_batch: int) -> Pipeline:
         with loader.open() as weights:
-            return Pipeline(TextDecoder(self, weights, ops), spellings=partial(self._spellings, loader))
+            return Pipeline(TextDecoder(self, weights, ops), spellings=partial(self.spellings, loader))
 
-    def _spellings(self, loader: WeightLoader) -> list[bytes]:
+    def spellings(self, loader: WeightLoader) -> list[bytes]:
         tokenizer = load_tokenizer(loader.checkpoint, loader.random)
         return [
             b"" if tokenizer is None or id in tokenizer.special_ids else tokenizer.token_bytes(id)
@@ -59,16 +69,16 @@ class TextDecoder:
     def __init__(self, config: TextBlueprint, weights: Weights, ops: OpTable) -> None:
         size = (config.vocabulary, config.stack.width)
         self._ops = ops
-        self.embedding = weights.take("model.embed_tokens.weight", *size)[None]
+        self.embedding = TokenTable(weights / "model.embed_tokens", ops, *size)
         self.stack = Transformer(config.stack, weights / "model", ops)
         if config.tied:
             weights.leave("lm_head.weight", "the head is tied to the embedding")
-        self.head = self.embedding[0] if config.tied else weights.take("lm_head.weight", *size)
+        self.head = self.embedding if config.tied else TokenTable(weights / "lm_head", ops, *size)
         self.attention = self.stack.attention
         self.shape = StepShape(config.stack.width, config.vocabulary)
 
     def embed(self, inputs: Tensor) -> Tensor:
-        return self._ops.embed(self.embedding, inputs)
+        return self.embedding.embed(inputs)
 
     def forward(self, x: Tensor, positions: Tensor, caches: Sequence[KVCache], batch: PagedBatch) -> Tensor:
         return self.stack(x, self.stack.rotary(positions), caches, batch)
@@ -80,4 +90,4 @@ class TextDecoder:
         return self._ops.rms_norm(hidden, self.stack.norm)
 
     def logits(self, hidden: Tensor) -> Tensor:
-        return self._ops.project(hidden, self.head, norm=self.stack.norm)
+        return self.head.logits(hidden, self.stack.norm)

@@ -29,7 +29,7 @@ class Manifest:
         self.shapes = {row["name"]: tuple(map(int, row["shape"].split(","))) for row in rows}
         self.read_names = set()
 
-    def read(self, name, shape, dtype, device):
+    def read(self, name, shape, dtype, device, cut):
         self.read_names.add(name)
         return torch.empty(self.shapes[name], dtype=dtype, device=device)
 
