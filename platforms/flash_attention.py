@@ -111,8 +111,8 @@ class _EntryPoint:
             return f"takes head sizes that are multiples of 8, up to {limits.head_dim}"
         if not limits.larger_pages and spec.page_size != limits.page_size:
             return f"needs pages of exactly {limits.page_size} tokens"
-        if not spec.causal:
-            return "takes only causal batches"
+        if not (spec.causal or (spec.whole and spec.window is None)):
+            return "takes only causal batches, and whole ones without a window"
         if spec.window is not None and "window_size" not in self.parameters:
             return "has no sliding window"
         return None
@@ -121,7 +121,8 @@ class _EntryPoint:
         # `causal` aligns to the bottom right, as a batch does: padding first, and the newest row last.
         (tokens, heads, dim), (sequences, width) = q.shape, batch.table.shape
         rows = tokens // sequences
-        keywords: dict[str, object] = {self.table: batch.table, "softmax_scale": dim**-0.5, "causal": True}
+        keywords: dict[str, object] = {self.table: batch.table, "softmax_scale": dim**-0.5}
+        keywords["causal"] = not batch.whole
         if cache.window is not None:
             keywords["window_size"] = (cache.window - 1, 0)
         if self.lengths == "cu_seqlens_k":

@@ -4,15 +4,23 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from omnihal.platforms.kernel import Kernel
+from omnihal.platforms.ops.attention import in_row_blocks
 
 
-def attention(q: Tensor, k: Tensor, v: Tensor, mask: Tensor) -> Tensor:
+def attention(q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None) -> Tensor:
     batch, rows, heads, dim = q.shape
-    k, v, mask = k.transpose(1, 2), v.transpose(1, 2), mask[:, None]
-    if rows == 1:  # A group's heads become the rows of one head, which reads K and V once.
-        out = F.scaled_dot_product_attention(q.view(batch, k.shape[1], -1, dim), k, v, mask)
-        return out.reshape(batch, 1, heads, dim)
-    return F.scaled_dot_product_attention(q.transpose(1, 2), k, v, mask, enable_gqa=True).transpose(1, 2)
+    if mask is not None and rows > 1:  # Some backends have no fused kernel for groups under a mask.
+        return in_row_blocks(_masked, q, k, v, mask)
+    # A group's heads become rows of one head, so no backend copies K and V for each of them.
+    folded = q.transpose(1, 2).reshape(batch, k.shape[2], -1, dim)
+    mask = None if mask is None else mask[:, None]
+    out = F.scaled_dot_product_attention(folded, k.transpose(1, 2), v.transpose(1, 2), mask)
+    return out.reshape(batch, heads, rows, dim).transpose(1, 2)
+
+
+def _masked(q: Tensor, k: Tensor, v: Tensor, mask: Tensor) -> Tensor:
+    q, k, v = q.transpose(1, 2), k.transpose(1, 2), v.transpose(1, 2)
+    return F.scaled_dot_product_attention(q, k, v, mask[:, None], enable_gqa=True).transpose(1, 2)
 
 
 SDPA = Kernel("torch sdpa", attention)

@@ -61,7 +61,7 @@ class _Layer:
         self._norm = Norm(make.normal((_WIDTH,), dtype, std=0.3, mean=1), 1e-6)
         self._widen, self._out = weight(2 * _WIDTH, _WIDTH), weight(_WIDTH, _WIDTH)
         self._head = weight(_VOCABULARY, _WIDTH)
-        paged = PagedSpec(dtype, bucket, 1, 8, 4, 64, page_size, norms=True)
+        paged = PagedSpec(dtype, bucket, 1, 8, 4, 64, page_size, norms=1)
         self._fused, self._apart = (SELF_ATTENTION.sample(paged, make)[1:] for _ in range(2))
         self._draw = SAMPLE.sample(SampleSpec(dtype, bucket, _CODEBOOK), make)[1:]
         conv = ConvSpec(dtype, 1, _WIDTH, 1, _WIDTH, snake=True)

@@ -1,5 +1,6 @@
 """Grouped-query attention, with the scale head_dim ** -0.5, and the rotation and cache write before it."""
 
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import torch
@@ -11,6 +12,7 @@ from omnihal.platforms.ops.projection import rms_norm
 from omnihal.platforms.ops.random_tensors import RandomTensors
 
 F32 = torch.float32
+_MOST_SCORES = 1 << 25
 
 
 class AttentionSpec(NamedTuple):
@@ -19,6 +21,7 @@ class AttentionSpec(NamedTuple):
     heads: int
     kv_heads: int
     head_dim: int
+    masked: bool = True
 
 
 class PagedSpec(NamedTuple):
@@ -39,21 +42,55 @@ class PagedSpec(NamedTuple):
     whole: bool = False
 
 
-def attention(q: Tensor, k: Tensor, v: Tensor, mask: Tensor) -> Tensor:
+def attention(q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None) -> Tensor:
     """q is [batch, rows, heads, dim], as is the result; k and v are [batch, keys, kv_heads, dim].
 
-    The mask, [batch, rows, keys], is true where a row sees a key. Every row sees at least one.
+    The mask, [batch, rows, keys], is true where a row sees a key. Every row sees at least one, and
+    without a mask all of them.
     """
+    return in_row_blocks(_weigh_values, q, k.float(), v.float(), mask)
+
+
+def in_row_blocks(
+    attend: Callable[..., Tensor], q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None
+) -> Tensor:
+    """Bounds the memory of an attention that holds a score for each query and key."""
+    batch, rows, heads, _ = q.shape
+    if rows == 1 or batch * rows * heads * k.shape[1] <= _MOST_SCORES:
+        return attend(q, k, v, mask)
+    step = max(_MOST_SCORES // (batch * heads * k.shape[1]), 1)
+    spans = [slice(start, start + step) for start in range(0, rows, step)]
+    return torch.cat([attend(q[:, span], k, v, None if mask is None else mask[:, span]) for span in spans], 1)
+
+
+def _weigh_values(q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None) -> Tensor:
     batch, rows, heads, dim = q.shape
     keys, kv_heads = k.shape[1:3]
     grouped = q.float().transpose(1, 2).reshape(batch, kv_heads, -1, dim)
-    scores = (grouped @ k.float().permute(0, 2, 3, 1) * dim**-0.5).view(batch, heads, rows, keys)
-    weights = scores.masked_fill(~mask[:, None], -torch.inf).softmax(-1).view(batch, kv_heads, -1, keys)
-    return (weights @ v.float().transpose(1, 2)).view(batch, heads, rows, dim).transpose(1, 2).to(q.dtype)
+    scores = (grouped @ k.permute(0, 2, 3, 1) * dim**-0.5).view(batch, heads, rows, keys)
+    if mask is not None:
+        scores = scores.masked_fill(~mask[:, None], -torch.inf)
+    weights = scores.softmax(-1).view(batch, kv_heads, -1, keys)
+    return (weights @ v.transpose(1, 2)).view(batch, heads, rows, dim).transpose(1, 2).to(q.dtype)
+
+
+def _attend_whole(run: Runner, q: Tensor, cache: KVCache, batch: PagedBatch) -> Tensor:
+    """One sequence at a time, so that unequal lengths need no mask."""
+    rows, page_size, results = q.shape[0] // batch.table.shape[0], cache.keys.shape[1], []
+    for sequence, length in enumerate(batch.host_lengths):
+        pages = batch.table[sequence, : -(-length // page_size)]
+        k, v = (
+            part.index_select(0, pages).flatten(0, 1)[None, :length] for part in (cache.keys, cache.values)
+        )
+        own = q[None, sequence * rows : (sequence + 1) * rows]
+        results.append(run(ATTENTION, own, k, v, None).reshape(rows, -1))
+    return results[0] if len(results) == 1 else torch.cat(results)
 
 
 def paged_attention(run: Runner, q: Tensor, cache: KVCache, batch: PagedBatch) -> Tensor:
     """Attends from q [tokens, heads, dim] to the cache, and returns [tokens, heads x dim]."""
+    if batch.whole and cache.window is None:
+        return _attend_whole(run, q, cache, batch)
     sequences, rows = batch.table.shape[0], q.shape[0] // batch.table.shape[0]
     pages, lengths = batch.table.reshape(-1), batch.lengths[:, None]
     shape = (sequences, -1, *cache.keys.shape[2:])
@@ -74,7 +111,8 @@ def paged_attention(run: Runner, q: Tensor, cache: KVCache, batch: PagedBatch) -
 
 
 def _norm_heads(x: Tensor, weight: Tensor, norms: HeadNorms) -> Tensor:
-    return rms_norm(x.unflatten(-1, (norms.parts, -1)), weight.view(norms.parts, -1), norms.eps).flatten(-2)
+    pieces = x.view(*x.shape[:2], norms.parts, -1)
+    return rms_norm(pieces, weight.view(norms.parts, -1), norms.eps).flatten(-2)
 
 
 def rope_store(qkv: Tensor, norms: HeadNorms | None, rope: Rope, cache: KVCache, batch: PagedBatch) -> Tensor:
@@ -126,12 +164,19 @@ def _fused_spec(
     )
 
 
+def _attention_spec(q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None) -> AttentionSpec:
+    return AttentionSpec(q.dtype, bucket(q.shape[1]), q.shape[2], k.shape[2], q.shape[3], mask is not None)
+
+
 def _attention_sample(spec: AttentionSpec, make: RandomTensors) -> tuple[Any, ...]:
     rows = awkward(spec.rows)
     keys = rows + 37
     q = make.normal((2, rows, spec.heads, spec.head_dim), spec.dtype, std=1.5)
     k, v = (make.normal((2, keys, spec.kv_heads, spec.head_dim), spec.dtype) for _ in range(2))
-    return q, k, v, torch.arange(keys, device=make.device) <= make.integers((2, rows, 1), keys)
+    mask = (
+        torch.arange(keys, device=make.device) <= make.integers((2, rows, 1), keys) if spec.masked else None
+    )
+    return q, k, v, mask
 
 
 def _cache_sample(spec: PagedSpec, make: RandomTensors, written: bool) -> tuple[KVCache, PagedBatch]:
@@ -190,18 +235,25 @@ _PAGED = (
     PagedSpec(F32, 2, 2, 4, 2, 16, page_size=256),
     PagedSpec(F32, 2, 8, 2, 2, 64, window=72),
     PagedSpec(F32, 1, 32, 6, 2, 24, causal=False),
+    PagedSpec(F32, 2, 32, 4, 1, 128, causal=False, whole=True),
 )
 _FUSED = (
     *(spec._replace(norms=int(spec.heads == 2 * spec.kv_heads)) for spec in _PAGED),
-    PagedSpec(F32, 2, 1, 4, 2, 32, slices=(16, 8, 8)),
+    PagedSpec(F32, 1, 1, 32, 8, 128, norms=2, slices=(64, 32, 32)),
+    PagedSpec(F32, 2, 16, 4, 2, 24, causal=False, norms=2, slices=(12, 6, 6), whole=True),
 )
 
 ATTENTION = Op(
     "attention",
     attention,
-    lambda q, k, v, mask: AttentionSpec(q.dtype, bucket(q.shape[1]), q.shape[2], k.shape[2], q.shape[3]),
+    _attention_spec,
     _attention_sample,
-    (AttentionSpec(F32, 1, 16, 8, 128), AttentionSpec(F32, 64, 9, 3, 64), AttentionSpec(F32, 4, 2, 2, 24)),
+    (
+        AttentionSpec(F32, 1, 16, 8, 128),
+        AttentionSpec(F32, 64, 9, 3, 64),
+        AttentionSpec(F32, 4, 2, 2, 24),
+        AttentionSpec(F32, 32, 8, 2, 128, masked=False),
+    ),
     roundings=2,
 )
 PAGED_ATTENTION = Op(

@@ -50,6 +50,11 @@ def run_reference(op: Op, *arguments: Any) -> Tensor:
     return op.reference(*arguments)
 
 
+def may_be_captured(spec: Any) -> bool:
+    """A whole batch never is, so its kernels may read the lengths on the host."""
+    return not getattr(spec, "whole", False)
+
+
 def bucket(count: int) -> int:
     """The next power of two. The largest bucket stands for every count above it too."""
     return min(1 << (count - 1).bit_length(), LARGEST_BUCKET)

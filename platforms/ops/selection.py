@@ -9,7 +9,7 @@ from omnihal.platforms.fallbacks import Fallbacks
 from omnihal.platforms.interface import Platform
 from omnihal.platforms.kernel import Kernel
 from omnihal.platforms.ops.host_kernel import is_host_kernel
-from omnihal.platforms.ops.op import Op
+from omnihal.platforms.ops.op import Op, may_be_captured
 from omnihal.platforms.ops.verdict_cache import VerdictCache
 from omnihal.platforms.ops.verify import verify
 
@@ -96,7 +96,7 @@ class Selector:
             return self._fail(op, kernel, spec, describe(error))
         if reason is not None:
             return reason
-        if self._capture and not kernel.capturable:
+        if self._capture and may_be_captured(spec) and not kernel.capturable:
             return "cannot be captured"
         if is_host_kernel(kernel):  # It is the reference, which this device is known not to run.
             return None

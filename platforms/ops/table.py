@@ -62,7 +62,7 @@ class OpTable:
 
     def _attention_kernel(self, spec: PagedSpec) -> Kernel | None:
         fused = self.selector.choose(SELF_ATTENTION, spec).kernel
-        return fused or self.selector.choose(PAGED_ATTENTION, spec._replace(norms=False, slices=())).kernel
+        return fused or self.selector.choose(PAGED_ATTENTION, spec._replace(norms=0, slices=())).kernel
 
     def embed(self, tables: Tensor, ids: Tensor) -> Tensor:
         return self.run(EMBED, tables, ids)

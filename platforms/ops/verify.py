@@ -10,7 +10,7 @@ from torch import Tensor
 from omnihal.platforms.errors import describe
 from omnihal.platforms.interface import Platform
 from omnihal.platforms.kernel import Kernel
-from omnihal.platforms.ops.op import Op
+from omnihal.platforms.ops.op import Op, may_be_captured
 from omnihal.platforms.ops.random_tensors import RandomTensors
 
 HOST = torch.device("cpu")
@@ -36,7 +36,7 @@ def verify(platform: Platform, op: Op, kernel: Kernel, spec: Any, capture: bool,
         _compare(platform, op, spec, seed, kernel.run(*arguments), arguments, before)
     except Exception as error:
         return Verdict(failure=_cause(error))
-    if capture:
+    if capture and may_be_captured(spec):
         try:
             _verify_replay(platform, op, kernel, spec, arguments, seed + 1)
         except Exception as error:

@@ -19,7 +19,7 @@ from omnihal.platforms.triton.rope import (
     rotation_arguments,
 )
 
-_NO_ROTATION = (None, None, None, 0.0, None, None, None)
+_NO_ROTATION = (None, None, None, 0.0, 0, None, None, None)
 _MOST_NEW_HEADS = 32
 _PROGRAMS = 256
 """Splitting a context stops at this many programs."""

@@ -14,6 +14,7 @@ def attend(
     query_norm: tl.tensor,
     key_norm: tl.tensor,
     eps: tl.tensor,
+    NORMS: tl.constexpr,
     cos: tl.tensor,
     sin: tl.tensor,
     write_at: tl.tensor,
@@ -72,7 +73,7 @@ def attend(
         rotate_and_store(
             qkv, cos, sin, write_at, q, keys, values, own, other, eps,
             sequence * rows + new_row, head, new_row < rows,
-            HEADS, KV_HEADS, DIM, BLOCK_DIM, SLICES, query_norm is not None,
+            HEADS, KV_HEADS, DIM, BLOCK_DIM, SLICES, NORMS,
         )  # fmt: skip
         tl.debug_barrier()
     queries = tl.load(q + q_row * DIM + dims, live & (dims < DIM), 0.0)

@@ -95,8 +95,10 @@ def rotate_and_store(
     place = tl.load(write_at + token, live, 0)
     own, other = plain.to(tl.float32), mate.to(tl.float32)
     turned = own * own_gain * cosine + other * other_gain * tl.where(partner > dims, -sine, sine)
-    if NORMS:
-        turned *= tl.rsqrt(tl.sum(own * own, 1) / DIM + eps)[:, None]
+    for part in tl.static_range(NORMS):  # An element and its partner lie in one part.
+        here = True if NORMS == 1 else dims // (DIM // NORMS) == part
+        squares = tl.sum(tl.where(here, own * own, 0.0), 1)[:, None]
+        turned *= tl.where(here, tl.rsqrt(squares / (DIM // NORMS) + eps), 1.0)
     is_query, is_value = head < HEADS, head >= HEADS + KV_HEADS
     row = tl.where(
         is_query, token * HEADS + head, place * KV_HEADS + (head + 2 * KV_HEADS * HEADS - HEADS) % KV_HEADS
@@ -111,6 +113,7 @@ def _rope_store(
     query_norm: tl.tensor,
     key_norm: tl.tensor,
     eps: tl.tensor,
+    NORMS: tl.constexpr,
     cos: tl.tensor,
     sin: tl.tensor,
     write_at: tl.tensor,
@@ -133,15 +136,15 @@ def _rope_store(
     await_previous(DEPENDENT)
     rotate_and_store(
         qkv, cos, sin, write_at, q, keys, values, own, other, eps, token, head, token < tokens,
-        HEADS, KV_HEADS, DIM, BLOCK_DIM, SLICES, query_norm is not None,
+        HEADS, KV_HEADS, DIM, BLOCK_DIM, SLICES, NORMS,
     )  # fmt: skip
 
 
 def rotation_arguments(
     qkv: Tensor, norms: HeadNorms | None, rope: Rope, batch: PagedBatch
 ) -> tuple[object, ...]:
-    """The first seven arguments of each kernel that rotates."""
-    gains = (None, None, 0.0) if norms is None else (norms.query, norms.key, float(norms.eps))
+    """The first eight arguments of each kernel that rotates."""
+    gains = (None, None, 0.0, 0) if norms is None else (norms.query, norms.key, float(norms.eps), norms.parts)
     return qkv.contiguous(), *gains, rope.cos.contiguous(), rope.sin.contiguous(), batch.write_at.contiguous()
 
 

@@ -29,14 +29,15 @@ def heads(draw):
 
 @st.composite
 def attention_specs(draw):
-    return AttentionSpec(torch.float32, draw(buckets(64)), *draw(heads()))
+    return AttentionSpec(torch.float32, draw(buckets(64)), *draw(heads()), draw(FLAG))
 
 
 @st.composite
 def paged_specs(draw):
     sizes = draw(buckets(4)), draw(st.just(1) | buckets(32)), *draw(heads())
     page_size, window = draw(st.sampled_from([16, 32, 256])), draw(st.none() | st.integers(1, 100))
-    return PagedSpec(torch.float32, *sizes, page_size, window, causal=not draw(FLAG))
+    causal = not draw(FLAG)
+    return PagedSpec(torch.float32, *sizes, page_size, window, causal, whole=not causal and draw(FLAG))
 
 
 @st.composite
@@ -44,7 +45,7 @@ def rotating_specs(draw):
     spec = draw(paged_specs())
     half, quarter = spec.head_dim // 2, spec.head_dim // 4
     slices = draw(st.sampled_from([(), (half, quarter, quarter), (quarter, half + quarter)]))
-    return spec._replace(norms=draw(FLAG), slices=slices)
+    return spec._replace(norms=draw(st.integers(0, 2 if len(slices) == 3 else 1)), slices=slices)
 
 
 # In float32. A test replaces the dtype.

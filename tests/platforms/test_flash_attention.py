@@ -20,6 +20,7 @@ from tests.platforms.offering import Offering
 
 DECODE = PagedSpec(torch.bfloat16, 4, 1, 4, 2, 16)
 PREFILL = PagedSpec(torch.float16, 2, 8, 4, 2, 16)
+WHOLE = PREFILL._replace(causal=False, whole=True)
 AMPERE, HOPPER, BLACKWELL, S5000 = ("cuda", 8, 0), ("cuda", 9, 0), ("cuda", 10, 0), ("musa", 3, 1)
 
 SERVING = [
@@ -68,7 +69,7 @@ def settle(kernels, spec=DECODE):
 @each_release
 def test_a_release_serves_with_its_page_size(offered, release, card, provider, page_size):
     kernels = offered(card, release)
-    for spec in (DECODE, PREFILL, DECODE._replace(window=9), PREFILL._replace(window=3)):
+    for spec in (DECODE, PREFILL, DECODE._replace(window=9), PREFILL._replace(window=3), WHOLE):
         choice, fallbacks = settle(kernels, spec)
         assert (choice.provider, choice.spec.page_size, fallbacks) == (provider, page_size, [])
         assert choice.kernel.follows_length and choice.kernel.native
@@ -107,6 +108,7 @@ def test_the_best_library_for_the_card_is_taken(offered, card, provider):
         ("FA3 2.8.3", HOPPER, {"head_dim": 20}, "multiples of 8, up to 256"),
         ("FA3 2.8.3", HOPPER, {"head_dim": 320}, "multiples of 8, up to 256"),
         ("FA3 2.8.3", HOPPER, {"causal": False}, "takes only causal batches"),
+        ("FA3 2.8.3", HOPPER, {"causal": False, "whole": True, "window": 8}, "whole ones without a window"),
         ("MATE without windows", S5000, {"window": 8}, "has no sliding window"),
         ("FA2 without pages", AMPERE, {}, "flash-attn 2: this release has no paged entry point"),
         ("FA4 beta27", AMPERE, {}, "flash-attn 2: flash_attn has no flash_attn_varlen_func"),

@@ -85,7 +85,7 @@ def test_attention_weighs_only_the_keys_in_the_mask(arguments):
     q, k, v, mask = arguments
     result = OPS["attention"].reference(*arguments)
     for item, row in itertools.product(range(len(q)), range(q.shape[1])):
-        seen = mask[item, row]
+        seen = slice(None) if mask is None else mask[item, row]
         assert_close(result[item, row], attend(q[item, row], k[item, seen], v[item, seen]))
 
 
@@ -132,7 +132,9 @@ def rotated_and_stored(qkv, norms, rope, cache, batch):
     heads = qkv.double().view(len(qkv), -1, dim)
     q, k, v = heads.split([heads.shape[1] - 2 * kv_heads, kv_heads, kv_heads], 1)
     if norms:
-        q, k = normalised(q, norms.query, norms.eps), normalised(k, norms.key, norms.eps)
+        for x, weight in ((q, norms.query), (k, norms.key)):
+            for piece, gain in zip(x.chunk(norms.parts, 2), weight.chunk(norms.parts), strict=True):
+                piece.copy_(normalised(piece, gain, norms.eps))
     turns = torch.complex(rope.cos.double(), rope.sin.double()).split([n // 2 for n in rope.slices], 1)
     for x in (q, k):
         for piece, turn in zip(x.split(rope.slices, 2), turns, strict=True):

@@ -128,7 +128,7 @@ def test_overlapping_kernels_give_what_they_give_one_at_a_time(platform, run, ma
     """Each result's memory is reused at once, so a kernel that reads or writes too early changes the end."""
     if not platform.info.graphs:
         pytest.skip("kernels overlap only in a graph")
-    spec = PagedSpec(F16, sequences, 1, 8, 4, 128, norms=True)
+    spec = PagedSpec(F16, sequences, 1, 8, 4, 128, norms=1)
     qkv, *attention = OPS["self_attention"].sample(spec, make)
     shapes = [(2048, 1024), (1024, 1024), (4096, 1024), (1024, 2048), (2048, 1024)]
     into, out, up, down, head = (make.normal(shape, F16, std=shape[1] ** -0.5) for shape in shapes)

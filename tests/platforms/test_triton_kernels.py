@@ -28,6 +28,8 @@ widths = st.integers(16, 300) | one_of(64, 256, 1024, 1536)
 def paged_specs(draw, rotates):
     kv_heads, dim = draw(one_of(1, 2)), draw(one_of(8, 16, 24, 64, 128))
     sequences, rows = draw(one_of((1, 1), (2, 1), (1, 2), (2, 2), (4, 4), (2, 8), (1, 32)))
+    slices = draw(one_of((), (dim // 2, dim // 4, dim // 4))) if rotates else ()
+    causal = draw(flags)
     return PagedSpec(
         torch.float32,
         sequences,
@@ -37,9 +39,10 @@ def paged_specs(draw, rotates):
         dim,
         page_size=draw(one_of(16, 48, 256)),
         window=draw(one_of(None, None, 1, 72, 200)),
-        causal=draw(flags),
-        norms=rotates and draw(flags),
-        slices=draw(one_of((), (dim // 2, dim // 4, dim // 4))) if rotates else (),
+        causal=causal,
+        norms=draw(st.integers(0, 2 if slices else 1)) if rotates else 0,
+        slices=slices,
+        whole=not causal and draw(flags),
     )
 
 
