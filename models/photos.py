@@ -10,6 +10,7 @@ from contextlib import contextmanager, nullcontext, suppress
 
 import numpy as np
 from PIL import ExifTags, Image, ImageCms
+from PIL.TiffImagePlugin import TiffImageFile
 
 from omnihal.runtime.errors import InvalidRequest
 from omnihal.runtime.user_file import read_user_file
@@ -33,31 +34,32 @@ _UPRIGHT = {
     8: Image.Transpose.ROTATE_90,
 }
 """By EXIF orientation."""
+_ZERO_IS_WHITE = 0
 _QUIET = threading.Lock()
 
 
 def read_photo(source: object, name: str) -> Image.Image:
     """A new image in mode RGB, with no metadata. Errors call it `name`."""
     if isinstance(source, str | os.PathLike):
-        name, source = (
-            f"{name} ({os.fsdecode(source)[-200:]})",
-            read_user_file(source, name, _KINDS, MOST_BYTES),
-        )
+        path, source = os.fsdecode(source), read_user_file(source, name, _KINDS, MOST_BYTES)
+        name = f"{name} {path!r}"
     if not isinstance(source, bytes | bytearray | memoryview | Image.Image):
         raise InvalidRequest(f"{name} must be {_KINDS}, not {type(source).__name__}")
     try:
         image = source if isinstance(source, Image.Image) else _open(bytes(source), name)
         if not 0 < image.width * image.height <= MOST_PIXELS:
-            raise InvalidRequest(
-                f"{name} is {image.width}x{image.height}; resize it to between 1 and {MOST_PIXELS:,} pixels"
-            )
+            raise InvalidRequest(f"{name} is {image.width}x{image.height}; give 1 to {MOST_PIXELS:,} pixels")
         # A TIFF's tags are read as it loads, and a caller's image may be loading in another thread too.
         with _quiet() if image is source or image.format == "TIFF" else nullcontext():
             image.load()
         shown, turn = _in_srgb(image), _turn(image)
-    except InvalidRequest:
+    except (InvalidRequest, MemoryError):
         raise
+    except Image.DecompressionBombError as error:  # Its readers of TIFF, WebP and GIF have their own limit.
+        raise InvalidRequest(f"{name} has more pixels than Pillow reads in its format; resize it") from error
     except Exception as error:  # Pillow's parsers raise a dozen kinds.
+        if isinstance(source, Image.Image):
+            raise InvalidRequest(f"{name}: its file is closed or damaged; pass its path") from error
         raise InvalidRequest(f"{name} is truncated or damaged ({error}); export it again") from error
     shown = shown.transpose(turn) if turn is not None else shown.copy() if shown is image else shown
     shown.info = {}
@@ -98,20 +100,40 @@ def _turn(image: Image.Image) -> Image.Transpose | None:
 def _in_srgb(image: Image.Image) -> Image.Image:
     profile, alpha = image.info.get("icc_profile"), None
     if image.mode.startswith(("I", "F")):
-        image = Image.fromarray(np.rint(np.asarray(image) / 257).clip(0, 255).astype(np.uint8))
-    grey = Image.getmodebase(image.mode) == "L" and image.mode != "PA"
+        image = _in_eight_bits(image)
+    mode = "L" if image.mode in ("1", "L", "LA", "La") else "CMYK" if image.mode == "CMYK" else "RGB"
     if image.has_transparency_data:
-        image = image.convert("RGBA")
+        image = _in_mode(image, f"{mode}A")
         alpha = image.getchannel("A")
-    mode = "L" if grey else "CMYK" if image.mode == "CMYK" else "RGB"
-    image = image if image.mode == mode else image.convert(mode)
+    image = _in_mode(image, mode)
     if profile:
-        with suppress(ImageCms.PyCMSError):
+        with suppress(ImageCms.PyCMSError):  # A viewer ignores one that is broken, or is for other channels.
             srgb = ImageCms.createProfile("sRGB")
             image = ImageCms.profileToProfile(image, io.BytesIO(profile), srgb, outputMode="RGB") or image
-    image = image if image.mode == "RGB" else image.convert("RGB")
+    image = _in_mode(image, "RGB")
     if alpha is None:
         return image
     white = Image.new("RGB", image.size, "white")
     white.paste(image, mask=alpha)
     return white
+
+
+def _in_mode(image: Image.Image, mode: str) -> Image.Image:
+    return image if image.mode == mode else image.convert(mode)
+
+
+def _in_eight_bits(grey: Image.Image) -> Image.Image:
+    """Pillow's own conversion clips at 255, where this scales."""
+    levels, tags = np.array(grey, np.float32), grey.tag_v2 if isinstance(grey, TiffImageFile) else {}
+    np.nan_to_num(levels, copy=False, posinf=0)
+    if grey.mode.startswith("I;16") or grey.format == "PNG":
+        white = 2 ** tags.get(ExifTags.Base.BitsPerSample, (16,))[0] - 1
+    else:  # 32 bits have no customary white, so only the values tell.
+        peak = float(levels.max())
+        white = next((usual for usual in (1, 255, 65535) if peak <= 2 * usual), peak)
+    clear = levels == grey.info["transparency"] if "transparency" in grey.info else False
+    if tags.get(ExifTags.Base.PhotometricInterpretation) == _ZERO_IS_WHITE:
+        np.subtract(white, levels, out=levels)
+    levels *= 255 / white
+    np.copyto(levels, 255, where=clear)
+    return Image.fromarray(levels.round(out=levels).clip(0, 255, out=levels).astype(np.uint8))
