@@ -2,7 +2,7 @@
 
 import os
 
-from omnihal.models import qwen3_tts, text
+from omnihal.models import qwen3_tts, sensenova, text
 from omnihal.models.config import Config
 from omnihal.runtime.checkpoint import Checkpoint
 from omnihal.runtime.errors import InvalidRequest
@@ -11,13 +11,15 @@ FrontEnd = text.TextFrontEnd | qwen3_tts.SpeechFrontEnd
 
 ONLY_SPEAKS = "this model speaks and does not write text; use speak"
 ONLY_WRITES = "this model writes text and does not speak; use generate"
+NO_IMAGES = "this model does not draw"
 
 _FRONT_ENDS: dict[str, type[FrontEnd]] = {
     **dict.fromkeys(text.MODEL_TYPES, text.TextFrontEnd),
     qwen3_tts.MODEL_TYPE: qwen3_tts.SpeechFrontEnd,
+    sensenova.MODEL_TYPE: sensenova.ImageFrontEnd,
 }
 
-BUILT_IN_SIZES = {**text.SIZES, **qwen3_tts.SIZES}
+BUILT_IN_SIZES = {**text.SIZES, **qwen3_tts.SIZES, **sensenova.SIZES}
 """Configs by model name, so that random weights need no download."""
 
 
@@ -50,6 +52,15 @@ def open_front_end(checkpoint: Checkpoint, random_weights: bool) -> FrontEnd:
 def as_writer(front_end: FrontEnd) -> text.TextFrontEnd:
     if not isinstance(front_end, text.TextFrontEnd):
         raise InvalidRequest(ONLY_SPEAKS)
+    return front_end
+
+
+def as_painter(front_end: FrontEnd) -> sensenova.ImageFrontEnd:
+    if not isinstance(front_end, sensenova.ImageFrontEnd):
+        does = (
+            "writes text; use generate" if isinstance(front_end, text.TextFrontEnd) else "speaks; use speak"
+        )
+        raise InvalidRequest(f"{NO_IMAGES}, it {does}")
     return front_end
 
 

@@ -13,9 +13,9 @@ from multiprocessing.connection import Connection
 
 from omnihal.platforms.errors import describe
 from omnihal.runtime.child_link import connect_to_parent, start_child
-from omnihal.runtime.engine import Job
 from omnihal.runtime.errors import EngineError
 from omnihal.runtime.inbox import Inbox
+from omnihal.runtime.loaded_model import Job
 from omnihal.runtime.messages import Close, Command, Stopped
 from omnihal.runtime.worker import Send, work
 

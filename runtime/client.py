@@ -9,10 +9,12 @@ from functools import partial
 
 from omnihal.platforms.errors import Error
 from omnihal.platforms.registry import needs_own_process
+from omnihal.runtime import checks
 from omnihal.runtime.cancellation import Cancellation
 from omnihal.runtime.child_process import work_in_child
-from omnihal.runtime.engine import Job
+from omnihal.runtime.errors import Asleep
 from omnihal.runtime.inbox import Inbox
+from omnihal.runtime.loaded_model import Job
 from omnihal.runtime.messages import (
     Close,
     Command,
@@ -24,9 +26,12 @@ from omnihal.runtime.messages import (
     Ready,
     Report,
     Request,
+    Sleep,
     Stats,
     Submit,
+    Wake,
 )
+from omnihal.runtime.refinement import Progress, Refinement
 from omnihal.runtime.step_inputs import Arrays
 from omnihal.runtime.ticket import START, Mailboxes, Ticket, receive
 from omnihal.runtime.worker import work
@@ -49,6 +54,9 @@ class Client:
         self._inbox = Inbox()
         self._mailboxes = Mailboxes()
         self._ids = itertools.count(START + 1)
+        self._changing_state = threading.Lock()
+        self.asleep = False
+        """From the call of `sleep` until `wake` has returned."""
         box = self._mailboxes.open(START)
         host = work_in_child if in_child else partial(work, own_process=False)
         arguments = (job, self._inbox, self._mailboxes.deliver)
@@ -68,7 +76,12 @@ class Client:
         """Why the worker has ended, as soon as it has."""
         return self._mailboxes.stopped.error if self._mailboxes.stopped else None
 
-    def submit(self, request: Request, cancellation: Cancellation | None = None) -> Ticket:
+    def check_awake(self) -> None:
+        if self.asleep and not self.stopped:
+            raise Asleep
+
+    def submit(self, request: Request | Refinement, cancellation: Cancellation | None = None) -> Ticket:
+        self.check_awake()
         return self._send(lambda id: Submit(id, request), cancellation)
 
     def stream(
@@ -78,21 +91,50 @@ class Client:
         with closing(self.submit(request, cancellation)) as ticket:
             yield from ticket.outputs()
 
+    def refine(
+        self, request: Refinement, cancellation: Cancellation | None = None
+    ) -> Generator[Progress, None, None]:
+        """As `stream`."""
+        with closing(self.submit(request, cancellation)) as ticket:
+            while True:
+                progress = ticket.receive()
+                assert isinstance(progress, Progress)
+                yield progress
+                if progress.done:
+                    return
+
     def encode(self, inputs: Arrays, cancellation: Cancellation | None = None) -> Arrays:
+        self.check_awake()
         with closing(self._send(lambda id: Encode(id, inputs), cancellation)) as ticket:
             encoded = ticket.receive()
         assert isinstance(encoded, Encoded)
         return encoded.outputs
 
     def inspect(self, warm_up: bool = False) -> Stats:
-        return self._report(warm_up=warm_up).stats
+        return self._report(partial(Inspect, warm_up=warm_up)).stats
 
     def kernels(self) -> tuple[KernelUse, ...]:
         """Those that the engine has chosen so far."""
-        return self._report(kernels=True).kernels
+        return self._report(partial(Inspect, kernels=True)).kernels
 
-    def _report(self, warm_up: bool = False, kernels: bool = False) -> Report:
-        with closing(self._send(lambda id: Inspect(id, warm_up, kernels), None)) as ticket:
+    def sleep(self, level: int) -> None:
+        """Waits for the accepted requests, but fails those that await live text."""
+        level = checks.integer("level", level, 1, 2)
+        with self._changing_state:
+            before, self.asleep = self.asleep, True
+            try:
+                self._report(partial(Sleep, level=level))
+            except Error:
+                self.asleep = before
+                raise
+
+    def wake(self) -> None:
+        with self._changing_state:
+            self._report(Wake)
+            self.asleep = False
+
+    def _report(self, command: Callable[[int], Command]) -> Report:
+        with closing(self._send(command, None)) as ticket:
             report = ticket.receive()
         assert isinstance(report, Report)
         return report

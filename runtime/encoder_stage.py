@@ -14,8 +14,8 @@ from omnihal.runtime.step_inputs import Arrays
 
 
 class EncoderStage:
-    def __init__(self, encoder: Encoder, device: torch.device) -> None:
-        self._encoder, self._device = encoder, device
+    def __init__(self, encoder: Encoder) -> None:
+        self._encoder = encoder
         self._waiting: dict[int, Arrays] = {}
 
     def add(self, id: int, inputs: Arrays) -> None:
@@ -37,11 +37,7 @@ class EncoderStage:
         return partial(self._resolve, id, list(outputs))
 
     def _encode(self, lease: Lease, inputs: Arrays) -> dict[str, torch.Tensor]:
-        tensors = {}
-        for name, array in inputs.items():
-            tensors[name] = torch.empty(array.shape, dtype=torch.float32, device=self._device)
-            lease.upload(tensors[name].view(-1), array.reshape(-1))
-        return self._encoder.encode(tensors)
+        return self._encoder.encode({name: lease.send(array) for name, array in inputs.items()})
 
     def _resolve(self, id: int, names: list[str], results: list[list[NDArray[Any]]]) -> list[Result]:
         return [Encoded(id, dict(zip(names, results[0], strict=True)))]

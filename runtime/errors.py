@@ -28,6 +28,13 @@ class NonFiniteLogits(EngineError):
         return f"the model gave {self.count} logits that are NaN or infinite; try dtype float32"
 
 
+class Asleep(Error):
+    """The model has been put to sleep."""
+
+    def __init__(self, message: str = "the model is asleep; wake it first") -> None:
+        super().__init__(message)
+
+
 class Cancelled(Error):
     """The stream was stopped from another thread."""
 
@@ -38,7 +45,7 @@ def as_error(error: BaseException) -> Error:
     while cause is not None:
         traceback.clear_frames(cause.__traceback__)
         cause = cause.__context__
-    if isinstance(error, InvalidRequest | EngineError | DeviceUnavailable | FallbackRefused):
+    if isinstance(error, InvalidRequest | EngineError | Asleep | DeviceUnavailable | FallbackRefused):
         return error
     wrapped = EngineError(describe(error))
     wrapped.__cause__ = error

@@ -1,6 +1,7 @@
 """The host's record of one request in the autoregressive stage."""
 
 import hashlib
+from dataclasses import dataclass, field
 
 import numpy as np
 from numpy.typing import NDArray
@@ -11,9 +12,22 @@ from omnihal.runtime.readings import Readings
 from omnihal.runtime.rows import Ints, Rows
 
 
+@dataclass
+class Loan:
+    """A later stage's hold on a prompt's pages."""
+
+    rows: int
+    """How many more they must have room for. Those lie in pages that no other request shares."""
+    pages: list[int] = field(default_factory=list)
+    """Referenced at the generation's first output. The borrower releases them."""
+
+
 class Generation:
-    def __init__(self, id: int, request: Request, max_context: int) -> None:
-        self.id, self.request = id, request
+    def __init__(
+        self, id: int, request: Request, max_context: int, hands_on: bool = False, loan: Loan | None = None
+    ) -> None:
+        """Generations of one id that have `hands_on` reuse each other's pages, even with no prefix cache."""
+        self.id, self.request, self.hands_on, self.loan = id, request, hands_on, loan
         self.max_outputs = min(request.max_outputs, max_context - len(request.prompt))
         self._cues, self._live = request.cues, request.live
         # Hashed, so that neighbouring seeds give unrelated noise.

@@ -9,7 +9,7 @@ from numpy.typing import NDArray
 
 from omnihal.platforms.errors import Error
 from omnihal.runtime.errors import InvalidRequest, NonFiniteLogits
-from omnihal.runtime.generation import Generation
+from omnihal.runtime.generation import Generation, Loan
 from omnihal.runtime.generator_steps import GeneratorSteps
 from omnihal.runtime.grammars import Grammars, Matcher
 from omnihal.runtime.kept_rows import Span
@@ -27,8 +27,8 @@ class GeneratorStage:
         self.compiling: dict[Future[Matcher], Generation] = {}
         """The scheduler has yet to hear of these."""
 
-    def add(self, id: int, request: Request) -> None:
-        generation = Generation(id, request, self.scheduler.limits.max_context)
+    def add(self, id: int, request: Request, hands_on: bool = False, loan: Loan | None = None) -> None:
+        generation = Generation(id, request, self.scheduler.limits.max_context, hands_on, loan)
         if request.grammar is None:
             self._schedule(generation)
         elif self.grammars is None:

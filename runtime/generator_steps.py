@@ -1,7 +1,7 @@
 """The device work of an autoregressive model: prefill, the first draw after it, and decode."""
 
 from collections import defaultdict
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from functools import partial
 from typing import Any
 
@@ -9,6 +9,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from omnihal.platforms.ops.op import LARGEST_BUCKET
 from omnihal.platforms.ops.paged_batch import PagedBatch
 from omnihal.platforms.ops.table import OpTable
 from omnihal.runtime.generation import Generation
@@ -45,11 +46,22 @@ def _by_length(batch: Sequence[Generation]) -> list[list[Generation]]:
 
 
 class GeneratorSteps:
-    def __init__(self, model: Autoregressive, ops: OpTable, graphs: GraphRegistry, limits: Limits) -> None:
+    def __init__(
+        self,
+        model: Autoregressive,
+        ops: OpTable,
+        graphs: GraphRegistry,
+        limits: Limits,
+        embed_block: Callable[[Tensor], Tensor] | None = None,
+    ) -> None:
         self._model, self._ops, self._graphs, self._limits = model, ops, graphs, limits
+        self._embed_block, self._longest_block = (
+            embed_block,
+            min(model.shape.longest_block, limits.max_context),
+        )
         shape, attention = model.shape, model.attention
         device = attention.device
-        self._caches = attention.allocate(limits.pages + 1, limits.page_size)
+        self.caches = attention.allocate(limits.pages + 1, limits.page_size)
         self._slots = SlotTable(shape, limits, device)
         self._hidden = torch.zeros(1, shape.hidden, dtype=attention.dtype, device=device)
         self._host_lengths: dict[int, list[int]] = defaultdict(list)  # By the number of sequences.
@@ -58,11 +70,10 @@ class GeneratorSteps:
         self._prefills = powers_of_two(smallest, min(limits.prefill_chunk, limits.max_context))
         self._widths = powers_of_two(limits.pages_for(SMALLEST_CONTEXT), limits.table_width)
         largest = [
-            self._prefill_inputs(max(limits.prefill_chunk, shape.longest_block), ()),
+            self._prefill_inputs(max(limits.prefill_chunk, self._longest_block), ()),
             self._decode_inputs(limits.max_batch, ()),
         ]
         self.runner = StepRunner(graphs, StepInputs(largest, device))
-        self.eager_decode_steps = 0
         self._kept = KeptRows(model, limits)
         self.readings = ReadingSteps(model, graphs, self._slots, self._kept)
         self.masked = MaskedDraws(ops, graphs, self._slots, self._kept.logits)
@@ -73,8 +84,13 @@ class GeneratorSteps:
         self._slots.update(lease, generation)
         rows = self._graphs.bucket(count, self._prefills)
         visible = generation.rows.last_visible[chunk.start : chunk.end]
-        causal = bool((visible == np.arange(chunk.start, chunk.end)).all())
-        step = self._prefill_step(rows, self._width(chunk.end, 1, rows, causal), causal)
+        blocks = {
+            rows - chunk.end + first: lease.send(media)
+            for first, media in generation.rows.blocks.items()
+            if chunk.start <= first < chunk.end
+        }
+        causal = not blocks and bool((visible == np.arange(chunk.start, chunk.end)).all())
+        step = self._prefill_step(rows, self._width(chunk.end, 1, rows, causal), causal, blocks)
         hidden = self.runner.run(lease, step, [chunk], capture=causal and rows in self._prefills).left
         spans = self._kept.keep_prefill(generation, chunk.start, chunk.end, hidden)
         if chunk.is_last:
@@ -93,7 +109,7 @@ class GeneratorSteps:
             if kept := [g for g in group if g.needs_draw_kept]:  # First, so that one slice holds them.
                 group = [*kept, *(g for g in group if not g.needs_draw_kept)]
             replayed, (hidden, logits) = self.runner.run(lease, self._decode_step(size, width), group)
-            self.eager_decode_steps += not replayed
+            self._graphs.eager_decode_steps += not replayed
             if kept:
                 spans += self._kept.keep_decode(kept, len(spans), hidden, logits)
         return spans
@@ -119,8 +135,16 @@ class GeneratorSteps:
                 yield self._decode_step(size, width)
         for rows in reversed(self._prefills):
             for width in sorted({self._width(context, 1, rows) for context in contexts}, reverse=True):
-                yield self._prefill_step(rows, width, causal=True)
+                yield self._prefill_step(rows, width, True, {})
         yield self._first_draw_step()
+
+    def block_warm_ups(self) -> Iterator[Callable[[Lease], object]]:
+        """Chunks with a bidirectional block have no graphs. One layer settles the kernels of each bucket."""
+        if self._longest_block > 1:
+            most = min(max(self._longest_block, self._prefills[-1]), LARGEST_BUCKET)
+            for rows in powers_of_two(self._prefills[0], most):
+                step = self._prefill_step(rows, self._width(rows, 1, rows, False), False, {}, layers=1)
+                yield partial(self.runner.run, step=step, items=(), capture=False)
 
     def _follows_length(self, sequences: int, rows: int, causal: bool = True) -> bool:
         return self._ops.follows_length(
@@ -133,12 +157,20 @@ class GeneratorSteps:
             return self._limits.table_width
         return self._graphs.bucket(self._limits.pages_for(context), self._widths)
 
-    def _prefill_step(self, rows: int, width: int, causal: bool) -> Step[Chunk]:
+    def _prefill_step(
+        self, rows: int, width: int, causal: bool, blocks: Mapping[int, Tensor], layers: int | None = None
+    ) -> Step[Chunk]:
+        """`blocks` has media by the row of the step that its block starts at."""
+
         def work(inputs: Tensors) -> Tensor:
             x = self._model.embed(inputs["rows"])
             if self._model.shape.vectors:
                 x = x + inputs["vectors"].to(x.dtype).index_select(0, inputs["vector_of"])
-            hidden = self._forward(x, inputs, width, None if causal else inputs["visible"].int())
+            for first, media in blocks.items():
+                assert self._embed_block is not None
+                block = self._embed_block(media)
+                x[first : first + len(block)].copy_(block)
+            hidden = self._forward(x, inputs, width, None if causal else inputs["visible"].int(), layers)
             self._hidden.copy_(hidden[-1:])
             return hidden
 
@@ -159,11 +191,13 @@ class GeneratorSteps:
 
         return Step(f"decode of {size} over {width} pages", partial(self._decode_inputs, size), work)
 
-    def _forward(self, x: Tensor, inputs: Tensors, width: int, visible: Tensor | None = None) -> Tensor:
+    def _forward(
+        self, x: Tensor, inputs: Tensors, width: int, visible: Tensor | None = None, layers: int | None = None
+    ) -> Tensor:
         table = self._slots.pages[:, :width].index_select(0, inputs["owners"])
         host_lengths = self._host_lengths[len(table)]
         batch = PagedBatch(table, inputs["lengths"].int(), inputs["write_at"], host_lengths, visible)
-        return self._model.forward(x, inputs["positions"], self._caches, batch)
+        return self._model.forward(x, inputs["positions"], self.caches[:layers], batch)
 
     def _choose(self, hidden: Tensor, inputs: Tensors) -> Tensor | None:
         sampler = Sampler(self._ops, inputs, self._slots.seen)

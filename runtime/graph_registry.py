@@ -39,7 +39,7 @@ class GraphRegistry:
         self._platform, self._ops, self._fallbacks = platform, ops, fallbacks
         self.enabled = enabled and platform.info.graphs
         self._recordings: dict[str, _Recording | None] = {}  # None where the capture failed.
-        self.replays = 0
+        self.replays = self.eager_decode_steps = 0
 
     def bucket(self, size: int, buckets: list[int]) -> int:
         """The size to pad to. Eager work needs no padding."""

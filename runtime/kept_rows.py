@@ -34,7 +34,7 @@ class KeptRows:
 
     def __init__(self, model: Autoregressive, limits: Limits) -> None:
         shape, dtype, device = model.shape, model.attention.dtype, model.attention.device
-        rows = max(min(limits.prefill_chunk, limits.max_context), shape.longest_block, limits.max_batch)
+        rows = max(min(max(limits.prefill_chunk, shape.longest_block), limits.max_context), limits.max_batch)
         self.hidden = torch.zeros(rows, shape.hidden, dtype=dtype, device=device)
         self.logits = torch.zeros(limits.max_batch, shape.vocabulary, dtype=dtype, device=device)
 

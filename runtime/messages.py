@@ -11,6 +11,7 @@ from numpy.typing import NDArray
 from omnihal.platforms import PlatformInfo
 from omnihal.platforms.errors import Error
 from omnihal.runtime.readings import Readings, Wanted
+from omnihal.runtime.refinement import Progress, Refinement
 from omnihal.runtime.rows import Ints, Rows
 from omnihal.runtime.settings import Limits
 
@@ -92,7 +93,7 @@ class Failure:
     error: Error
 
 
-Result = Output | Encoded | Failure
+Result = Output | Progress | Encoded | Failure
 
 
 @dataclass(frozen=True)
@@ -127,7 +128,7 @@ class KernelUse:
 @dataclass(frozen=True)
 class Submit:
     id: int
-    request: Request
+    request: Request | Refinement
 
 
 @dataclass(frozen=True)
@@ -161,6 +162,21 @@ class Inspect:
 
 
 @dataclass(frozen=True)
+class Sleep:
+    """Answered by a `Report`, once the accepted requests have ended and the memory is free."""
+
+    id: int
+    level: int
+
+
+@dataclass(frozen=True)
+class Wake:
+    """Answered by a `Report`."""
+
+    id: int
+
+
+@dataclass(frozen=True)
 class Close:
     pass
 
@@ -188,5 +204,5 @@ class Stopped:
     error: Error
 
 
-Command = Submit | Feed | Encode | Cancel | Inspect | Close
+Command = Submit | Feed | Encode | Cancel | Inspect | Sleep | Wake | Close
 Reply = Ready | Result | Report | Stopped

@@ -52,6 +52,12 @@ class PagePool:
         if key not in self._page_of and page not in self._key_of:
             self._page_of[key], self._key_of[page] = page, key
 
+    def forget(self) -> None:
+        """For an idle pool whose memory is given up: no page's content is known any more."""
+        self._blank += self._cached
+        for known in (self._cached, self._page_of, self._key_of):
+            known.clear()
+
     def release(self, pages: Sequence[int]) -> None:
         for page in reversed(pages):  # A prefix outlives its continuation.
             if page not in self._references:

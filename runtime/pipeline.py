@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Protocol
+from typing import Any, Protocol
 
 import torch
 from torch import Tensor
@@ -12,6 +12,7 @@ from omnihal.platforms.ops.op import bucket
 from omnihal.platforms.ops.paged_batch import KVCache, PagedBatch
 from omnihal.platforms.ops.table import OpTable
 from omnihal.runtime.grammars import Spellings
+from omnihal.runtime.refinement import Pass
 from omnihal.runtime.sampler import Sampler
 from omnihal.runtime.step_inputs import Arrays
 from omnihal.runtime.weights import WeightLoader
@@ -73,7 +74,10 @@ class Autoregressive(Protocol):
         """[tokens, hidden], from inputs [tokens, width]."""
 
     def forward(self, x: Tensor, positions: Tensor, caches: Sequence[KVCache], batch: PagedBatch) -> Tensor:
-        """Hidden states [tokens, hidden], from embedded rows and their positions [tokens, axes]."""
+        """Hidden states [tokens, hidden], from embedded rows and their positions [tokens, axes].
+
+        A warm-up may bring only the first layer's cache, and then only that layer runs.
+        """
 
     def choose(self, hidden: Tensor, sampler: Sampler) -> Tensor:
         """Outputs, int64 [sequences, output_width], from each sequence's last hidden state."""
@@ -105,6 +109,31 @@ class StreamingDecoder(Protocol):
         """From frames [streams x count, width] and state [streams, size]: samples a frame, and new state."""
 
 
+class Iterative(Protocol):
+    """It shares the generator's pages. A sample is float32. No method may wait for the device."""
+
+    shape: StepShape
+    most_branches: int
+    row_bytes: int
+    """The least memory that a step needs for each row of each branch."""
+    example: tuple[tuple[int, ...], Pass]
+    """The shape of a sample of one row, and a step of one branch, to warm up with."""
+
+    def embed(self, sample: Tensor, settings: Any) -> Tensor:
+        """[rows, hidden], for every branch alike."""
+
+    def forward(self, x: Tensor, positions: Tensor, caches: Sequence[KVCache], batch: PagedBatch) -> Tensor:
+        """As the generator's."""
+
+    def predict(self, hidden: Tensor, shape: Sequence[int]) -> Tensor:
+        """From one branch's hidden states, a tensor of the sample's shape."""
+
+    def advance(
+        self, sample: Tensor, predictions: Tensor, settings: Any, preview: bool
+    ) -> tuple[Tensor, Tensor | None]:
+        """From predictions [branches, *shape]: the next sample and, if asked, a guess at the last."""
+
+
 @dataclass(frozen=True)
 class Encoder:
     encode: Callable[[Mapping[str, Tensor]], dict[str, Tensor]]
@@ -115,11 +144,16 @@ class Encoder:
 
 @dataclass(frozen=True)
 class Pipeline:
+    """Sleep pickles it around its tensors, so it holds no closure."""
+
     generator: Autoregressive
     decoder: StreamingDecoder | None = None
     encoder: Encoder | None = None
     spellings: Spellings | None = None
     """Lets grammars constrain a generator whose output is one token, drawn from all of its logits."""
+    iterative: Iterative | None = None
+    embed_block: Callable[[Tensor], Tensor] | None = None
+    """[rows, hidden], from the media of one of a prompt's `blocks`."""
 
 
 class Blueprint(Protocol):

@@ -22,11 +22,13 @@ class Rows:
     """[rows]: the last row that each row sees. Itself, or the end of its bidirectional block."""
     vectors: Mapping[int, NDArray[np.float32]] = field(default_factory=dict)
     """By row: what an encoder made, to be added to that row's embedding."""
+    blocks: Mapping[int, NDArray[np.uint8]] = field(default_factory=dict)
+    """By a bidirectional block's first row: the media that its rows are made from. Their keys cover it."""
 
     @staticmethod
-    def causal(inputs: Ints) -> "Rows":
+    def causal(inputs: Ints, axes: int = 1) -> "Rows":
         index = np.arange(len(inputs), dtype=np.int64)
-        return Rows(inputs, inputs, index[:, None], index)
+        return Rows(inputs, inputs, np.pad(index[:, None], ((0, 0), (0, axes - 1))), index)
 
     def __len__(self) -> int:
         return len(self.inputs)
@@ -46,6 +48,7 @@ class Rows:
             np.concatenate([self.positions, positions]),
             np.concatenate([self.last_visible, len(self) + steps]),
             self.vectors,
+            self.blocks,
         )
 
     def can_cut(self, at: int) -> bool:
@@ -59,7 +62,7 @@ class Rows:
             end -= 1
         return end if end > start else int(self.last_visible[start]) + 1
 
-    def page_keys(self, page_size: int) -> list[bytes]:
+    def page_keys(self, page_size: int, salt: bytes = b"") -> list[bytes]:
         """A key for each full page. It covers every row that the page's keys and values depend on."""
         content = np.concatenate([self.keys, self.positions, self.last_visible[:, None]], axis=1)
         if self.vectors:
@@ -69,7 +72,7 @@ class Rows:
                     hashlib.blake2b(vector.tobytes(), digest_size=16).digest(), np.int64
                 )
             content = np.concatenate([content, marks], axis=1)
-        digest, hashed, keys = hashlib.blake2b(digest_size=16), 0, []
+        digest, hashed, keys = hashlib.blake2b(salt, digest_size=16), 0, []
         for end in range(page_size, len(self) + 1, page_size):
             reach = int(self.last_visible[end - 1]) + 1
             digest.update(content[hashed:reach].tobytes())

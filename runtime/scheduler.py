@@ -48,12 +48,19 @@ class Scheduler:
 
     @property
     def next_waiting(self) -> Generation | None:
-        return next((generation for generation in self.waiting if not generation.paused), None)
+        return self._lender or next((g for g in self.waiting if not g.paused), None)
+
+    @property
+    def _lender(self) -> Generation | None:
+        """It goes first, because its borrower may hold the pages that the others wait for."""
+        return next((generation for generation in self.waiting if generation.loan), None)
 
     def _prepare(self, generation: Generation) -> None:
         generation.rows = generation.known_rows()
         if self._prefix_cache:
             generation.page_keys = generation.rows.page_keys(self.limits.page_size)
+        elif generation.hands_on:
+            generation.page_keys = generation.rows.page_keys(self.limits.page_size, b"%d" % generation.id)
 
     def next_chunk(self) -> Chunk | None:
         """The next piece of prefill. One prompt runs at a time, so that the next can reuse its pages."""
@@ -73,7 +80,9 @@ class Scheduler:
             return None
         while not rows.can_cut(len(shared) * size):
             shared.pop()
-        fresh = self.limits.pages_for(len(rows)) - len(shared)
+        fresh = self.limits.pages_for(len(rows) + (generation.loan.rows if generation.loan else 0)) - len(
+            shared
+        )
         pages = self.pool.acquire(shared, fresh, headroom=len(self.running))
         if pages is None:
             return None
@@ -134,6 +143,8 @@ class Scheduler:
         generation.outputs.append(output)
         if prefilled:
             self._publish(generation)
+        if prefilled and generation.loan:
+            generation.loan.pages = self.pool.acquire(generation.pages, 0) or []
 
     def landed(self, generation: Generation) -> None:
         generation.in_flight -= 1
@@ -146,6 +157,9 @@ class Scheduler:
             self.waiting.remove(generation)
         elif not generation.in_flight:
             self._release(generation)
+        elif generation.hands_on:  # Its successor may be admitted before the step in flight lands.
+            self._prepare(generation)
+            self._publish(generation)
 
     def _publish(self, generation: Generation) -> None:
         keys = generation.page_keys[: generation.sound // self.limits.page_size]

@@ -2,6 +2,7 @@
 
 import logging
 import os
+import sys
 from dataclasses import dataclass, fields
 from typing import Any
 
@@ -111,6 +112,8 @@ class Limits:
     page_size: int
     pages: int
     prefill_chunk: int
+    spare_bytes: int = sys.maxsize
+    """What was free at the load, beside the weights and the pool."""
 
     @property
     def table_width(self) -> int:
@@ -127,13 +130,17 @@ def resolve_limits(
     token_bytes: int,
     free_bytes: int,
     allowance: int | None = None,
+    contexts: int = 1,
 ) -> Limits:
-    """The default pool follows the configured load, and leaves half of the free memory alone."""
+    """The default pool follows the configured load, and leaves half of the free memory alone.
+
+    `contexts` is how many of the longest it should hold at once.
+    """
     context = settings.max_context or min(model_context, DEFAULT_CONTEXT)
     if settings.kv_tokens is not None:
         tokens = settings.kv_tokens
     else:
-        wanted = max(context, settings.max_batch * min(context, TOKENS_PER_SLOT))
+        wanted = max(contexts * context, settings.max_batch * min(context, TOKENS_PER_SLOT))
         affordable = free_bytes // 2 // token_bytes
         if allowance is not None:  # It must cover the spare page too.
             affordable = min(affordable, (allowance // token_bytes // page_size - 1) * page_size)
@@ -151,6 +158,5 @@ def resolve_limits(
             f"a KV pool of {tokens} tokens needs {needed / 2**20:.0f} MiB, and memory_fraction leaves "
             f"{max(allowance, 0) / 2**20:.0f} MiB beside the weights; raise it, or lower kv_tokens"
         )
-    return Limits(
-        settings.max_batch, min(context, pages * page_size), page_size, pages, settings.prefill_chunk
-    )
+    context = min(context, pages * page_size)
+    return Limits(settings.max_batch, context, page_size, pages, settings.prefill_chunk, free_bytes - needed)

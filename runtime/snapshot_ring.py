@@ -52,7 +52,7 @@ class Lease:
     """The staging memory and events of one launch, from its first upload until its outputs are read."""
 
     def __init__(self, platform: Platform, compute: Stream, copies: Stream) -> None:
-        self._compute, self._copies = compute, copies
+        self._compute, self._copies, self._device = compute, copies, platform.device
         self._pinned = _Arena(lambda count, dtype: platform.allocate_pinned((count,), dtype))
         self._snapshots = _Arena(lambda count, dtype: torch.empty(count, dtype=dtype, device=platform.device))
         self._computed, self._landed = platform.event(), platform.event()
@@ -64,6 +64,13 @@ class Lease:
         staged = self._pinned.take(len(values), target.dtype)
         staged.numpy()[:] = values
         self._compute.copy(target, staged)
+
+    def send(self, values: NDArray[Any]) -> Tensor:
+        """As `upload`, into a new tensor."""
+        dtype = getattr(torch, values.dtype.name)
+        tensor = torch.empty(values.shape, dtype=dtype, device=self._device)
+        self.upload(tensor.view(-1), values.reshape(-1))
+        return tensor
 
     def seal(self, outputs: Sequence[StepOutput] = (), places: Sequence[Place] = ()) -> None:
         """Ends the launch.

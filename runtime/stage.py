@@ -30,6 +30,8 @@ class Offer:
     """A request awaits this for its first output."""
     hurry: bool = False
     """Its result starts work that a listener awaits, so nothing should be queued behind it."""
+    lengthy: bool = False
+    """It takes as long as many other launches."""
 
 
 @dataclass(frozen=True)

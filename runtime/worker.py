@@ -1,13 +1,14 @@
 """The loop that hosts an engine, in a thread or in a child process."""
 
 import gc
-from collections.abc import Callable
-from contextlib import suppress
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager, suppress
 
 from omnihal.platforms import open_platform
-from omnihal.runtime.engine import Engine, Job, open_engine
-from omnihal.runtime.errors import EngineError, as_error
+from omnihal.runtime.engine import Engine, open_engine
+from omnihal.runtime.errors import Asleep, EngineError, as_error
 from omnihal.runtime.inbox import CLOSED, Inbox
+from omnihal.runtime.loaded_model import Job
 from omnihal.runtime.messages import (
     Cancel,
     Close,
@@ -17,9 +18,10 @@ from omnihal.runtime.messages import (
     Inspect,
     Reply,
     Report,
-    Request,
+    Sleep,
     Stopped,
     Submit,
+    Wake,
 )
 
 Send = Callable[[Reply], None]
@@ -32,7 +34,7 @@ def work(job: Job, inbox: Inbox, send: Send, own_process: bool) -> None:
         platform = open_platform(job.settings.device, job.settings.simulate)
         with open_engine(platform, job, own_process, inbox.check_open) as engine:
             send(engine.ready)
-            _serve(engine, inbox, send)
+            _Worker(engine, send).serve(inbox)
         last = Stopped(EngineError(CLOSED))
     except BaseException as error:
         last = Stopped(as_error(error))
@@ -43,41 +45,67 @@ def work(job: Job, inbox: Inbox, send: Send, own_process: bool) -> None:
     send(last)
 
 
-def _serve(engine: Engine, inbox: Inbox, send: Send) -> None:
-    while True:
-        while command := inbox.poll(engine.rest):
-            match command:
-                case Submit(id, request):
-                    _submit(engine, id, request, send)
-                case Feed():
-                    engine.feed(command)
-                case Encode(id, inputs):
-                    engine.encode(id, inputs)
-                case Cancel(id):
-                    engine.cancel(id)
-                case Inspect():
-                    _inspect(engine, command, send)
-                case Close():
+class _Worker:
+    def __init__(self, engine: Engine, send: Send) -> None:
+        self._engine, self._send = engine, send
+        self._sleeps: list[Sleep] = []  # They wait for the accepted requests, and no more are accepted.
+
+    def serve(self, inbox: Inbox) -> None:
+        engine = self._engine
+        while True:
+            while command := inbox.poll(0 if self._sleeps else engine.rest):
+                if isinstance(command, Close):
                     return
-        for reply in engine.step():
-            send(reply)
+                self._obey(command)
+            self._send_all(engine.step())
+            while self._sleeps and not engine.busy:
+                self._sleep(self._sleeps.pop(0))
 
+    def _obey(self, command: Submit | Feed | Encode | Cancel | Inspect | Sleep | Wake) -> None:
+        engine = self._engine
+        match command:
+            case Submit(id) | Encode(id) if self._sleeps:
+                self._send(Failure(id, Asleep()))
+            case Submit(id, request):
+                with self._failing_alone(id):
+                    engine.submit(id, request)
+            case Encode(id, inputs):
+                with self._failing_alone(id):
+                    engine.encode(id, inputs)
+            case Feed():
+                engine.feed(command)
+            case Cancel(id):
+                engine.cancel(id)
+            case Inspect(id, warm_up, kernels):
+                self._send_all(engine.settle())  # An ended request may hold pages, for a step in flight.
+                with self._failing_alone(id):
+                    if warm_up:
+                        engine.warm_up()
+                    self._report(id, kernels)
+            case Sleep():
+                self._sleeps.append(command)
+            case Wake(id):
+                self._sleeps.clear()  # Their callers were interrupted, or this would not have been sent.
+                with self._failing_alone(id):
+                    engine.wake()
+                    self._report(id)
 
-def _submit(engine: Engine, id: int, request: Request, send: Send) -> None:
-    try:
-        engine.submit(id, request)
-    except Exception as error:
-        engine.cancel(id)
-        send(Failure(id, as_error(error)))
+    def _sleep(self, command: Sleep) -> None:
+        with self._failing_alone(command.id):
+            self._send_all(self._engine.sleep(command.level))
+            self._report(command.id)
 
+    @contextmanager
+    def _failing_alone(self, id: int) -> Iterator[None]:
+        try:
+            yield
+        except Exception as error:
+            self._engine.cancel(id)
+            self._send(Failure(id, as_error(error)))
 
-def _inspect(engine: Engine, command: Inspect, send: Send) -> None:
-    for reply in engine.settle():  # A request that has ended may still hold pages, for a step in flight.
-        send(reply)
-    try:
-        if command.warm_up:
-            engine.warm_up()
-    except Exception as error:
-        send(Failure(command.id, as_error(error)))
-    else:
-        send(Report(command.id, engine.stats(), engine.kernels() if command.kernels else ()))
+    def _report(self, id: int, kernels: bool = False) -> None:
+        self._send(Report(id, self._engine.stats(), self._engine.kernels() if kernels else ()))
+
+    def _send_all(self, replies: Sequence[Reply]) -> None:
+        for reply in replies:
+            self._send(reply)

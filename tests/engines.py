@@ -6,9 +6,16 @@ from dataclasses import dataclass
 
 from omnihal.models.families import FrontEnd, find_checkpoint, open_front_end
 from omnihal.platforms import open_platform
-from omnihal.runtime.engine import Engine, Job, open_engine
+from omnihal.runtime.engine import Engine, open_engine
+from omnihal.runtime.loaded_model import Job
 from omnihal.runtime.messages import Failure, Output
 from omnihal.runtime.settings import Settings
+
+
+def _whole(parts):
+    if isinstance(parts[-1], Failure):
+        return parts[-1]
+    return Output.join(parts) if isinstance(parts[-1], Output) else parts
 
 
 @dataclass
@@ -26,14 +33,15 @@ class Driver:
         replies = self.drain()
         return [replies[id] for id in range(len(requests))]
 
+    def drawing(self, prompt, **options):
+        return self.front_end.drawing(prompt, options, self.engine.ready.limits)
+
     def drain(self):
+        """A refinement gives the list of its replies."""
         replies = defaultdict(list)
         for _ in range(100_000):
             if not self.engine.busy:
-                return {
-                    id: parts[-1] if isinstance(parts[-1], Failure) else Output.join(parts)
-                    for id, parts in replies.items()
-                }
+                return {id: _whole(parts) for id, parts in replies.items()}
             for reply in self.engine.step():
                 replies[reply.id].append(reply)
         raise AssertionError("the engine makes no progress")
@@ -44,9 +52,15 @@ class Driver:
         slots = list(range(1, engine.ready.limits.max_batch + 1))
         assert not engine.busy
         assert stats.free_pages == stats.total_pages
-        assert sorted(engine._generator.scheduler.free_slots) == slots
-        assert engine._decoder is None or sorted(engine._decoder.free_slots) == slots
-        assert not (engine._requests or engine._gathered or engine._fed_at or engine._generator.compiling)
+        assert sorted(engine._stages.generator.scheduler.free_slots) == slots
+        assert engine._stages.decoder is None or sorted(engine._stages.decoder.free_slots) == slots
+        assert not (
+            engine._open
+            or engine._requests
+            or engine._gathered
+            or engine._fed_at
+            or engine._stages.generator.compiling
+        )
 
 
 @contextmanager

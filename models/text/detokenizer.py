@@ -9,8 +9,14 @@ from omnihal.models.tokenizer import Tokenizer
 class Detokenizer:
     """Holds at most the bytes of one character, so its cost is the same for every token."""
 
-    def __init__(self, tokenizer: Tokenizer | None, verbatim: bool = False) -> None:
-        """Some tokenizers drop the space that a text starts with. `verbatim` keeps it."""
+    def __init__(
+        self, tokenizer: Tokenizer | None, verbatim: bool = False, silent: frozenset[int] | None = None
+    ) -> None:
+        """Some tokenizers drop the space that a text starts with. `verbatim` keeps it.
+
+        `silent` are the ids that add no text. By default they are the special tokens.
+        """
+        self._silent = tokenizer.special_ids if tokenizer and silent is None else silent or frozenset()
         self._tokenizer, self._first = tokenizer, not verbatim
         self._decoder = codecs.getincrementaldecoder("utf-8")("replace")
 
@@ -19,7 +25,7 @@ class Detokenizer:
 
     def _bytes(self, id: int) -> bytes:
         tokenizer = self._tokenizer
-        if tokenizer is None or id in tokenizer.special_ids:
+        if tokenizer is None or id in self._silent:
             return b""
         spelling = tokenizer.token_bytes(id)
         if self._first and spelling:

@@ -1,11 +1,13 @@
 """Checks a text request and builds its prompt. No device work."""
 
 from collections.abc import Mapping, Sequence
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from omnihal.models.config import Config
 from omnihal.models.context import check_characters, check_tokens
+from omnihal.models.photos import Photo
 from omnihal.models.readings import ReadingOptions, read_wanted
 from omnihal.models.sampling import SamplingDefaults, SamplingOptions, ignores_eos, read_sampler
 from omnihal.models.text.chat_template import ChatTemplate
@@ -20,10 +22,17 @@ from omnihal.runtime.errors import InvalidRequest
 from omnihal.runtime.messages import Request, Sampling
 from omnihal.runtime.rows import Rows
 
-Prompt = str | Sequence[Mapping[str, str]] | Sequence[int]
+Prompt = str | Sequence[Mapping[str, Any]] | Sequence[int]
+
+
+class Message(NamedTuple):
+    role: str
+    content: str
+    images: Sequence[object]
 
 
 class TextOptions(SamplingOptions, ReadingOptions, total=False):
+    images: Photo | Sequence[Photo] | None
     max_tokens: int | None
     stop: str | Sequence[str] | None
     prompt_logprobs: int | None
@@ -32,10 +41,15 @@ class TextOptions(SamplingOptions, ReadingOptions, total=False):
 
 
 class TextFrontEnd:
+    strips_replies = False
+    _read_blueprint = staticmethod(TextBlueprint.read)
+    _default_max_tokens = 2**31 - 1
+    _axes = 1
+
     def __init__(self, checkpoint: Checkpoint, random_weights: bool) -> None:
         config = Config.read(checkpoint, "config.json")
         generation = Config.read(checkpoint, "generation_config.json", optional=True)
-        self.blueprint = TextBlueprint.read(config)
+        self.blueprint = self._read_blueprint(config)
         self._tokenizer = load_tokenizer(checkpoint, random_weights)
         self._template = ChatTemplate.load(checkpoint, self._tokenizer) if self._tokenizer else None
         self._defaults = SamplingDefaults(
@@ -43,7 +57,7 @@ class TextFrontEnd:
             generation.number("repetition_penalty", 1.0),
         )
         self._stop_ids = frozenset(generation.integers("eos_token_id", config.integers("eos_token_id", ())))
-        self._max_tokens = generation.integer("max_new_tokens", 2**31 - 1)
+        self._max_tokens = generation.integer("max_new_tokens", self._default_max_tokens)
 
     def detokenizer(self, verbatim: bool = False) -> Detokenizer:
         return Detokenizer(self._tokenizer, verbatim)
@@ -62,17 +76,11 @@ class TextFrontEnd:
     def request(self, prompt: Prompt, options: TextOptions, max_context: int, streamed: bool) -> Request:
         checks.known_options(options, TextOptions)
         max_tokens = options.get("max_tokens")
-        ids = self._token_ids(prompt, max_context)
-        if not ids:
-            raise InvalidRequest("the prompt is empty once templated and tokenised; check its roles")
-        check_tokens("the prompt", len(ids), max_context, self.blueprint.max_context)
-        tokens = np.array(
-            [checks.integer("a token id", id, 0, self.blueprint.vocabulary - 1) for id in ids], np.int64
-        )
+        rows = self._rows(prompt, options.get("images"), max_context)
         request = Request(
-            Rows.causal(tokens[:, None]),
+            rows,
             self._max_tokens if max_tokens is None else checks.integer("max_tokens", max_tokens, 1),
-            penalised=tokens,
+            penalised=rows.inputs[rows.keys == rows.inputs],  # An image's rows are no tokens.
             stop_ids=frozenset() if ignores_eos(options) else self._stop_ids,
             streamed=streamed,
             wanted=read_wanted(options, self.blueprint.vocabulary, options.get("prompt_logprobs")),
@@ -95,7 +103,7 @@ class TextFrontEnd:
             raise InvalidRequest(f"a reply ends where its {name} does; leave ignore_eos out")
         return read_grammar(schema, regex)
 
-    def _token_ids(self, prompt: object, max_context: int) -> Sequence[object]:
+    def _rows(self, prompt: object, images: object, max_context: int) -> Rows:
         if isinstance(prompt, np.ndarray) and prompt.ndim == 1:
             prompt = prompt.tolist()
         if not isinstance(prompt, str | list | tuple):
@@ -105,21 +113,57 @@ class TextFrontEnd:
         if not (prompt.strip() if isinstance(prompt, str) else prompt):
             raise InvalidRequest("the prompt is empty")
         if not isinstance(prompt, str) and not isinstance(prompt[0], Mapping):
-            return prompt
+            if listed(images):
+                raise InvalidRequest("a prompt of token ids has no place for images; give text or messages")
+            return self._token_rows(prompt, max_context)
         if self._tokenizer is None:
             raise InvalidRequest("this checkpoint has no tokenizer.json; give the prompt as token ids")
         turns = [{"role": "user", "content": prompt}] if isinstance(prompt, str) else prompt
         check_tokens("the prompt", len(turns), max_context, self.blueprint.max_context)
-        messages = [_message(turn) for turn in turns]
-        check_characters("the prompt", sum(len(text) for m in messages for text in m.values()), max_context)
+        messages = _with_images([_message(turn) for turn in turns], listed(images))
+        check_characters("the prompt", sum(len(m.role) + len(m.content) for m in messages), max_context)
+        return self._chat(messages, isinstance(prompt, str), max_context)
+
+    def _chat(self, messages: Sequence[Message], bare: bool, max_context: int) -> Rows:
+        """`bare` says that the caller gave one string."""
+        assert self._tokenizer is not None
+        if any(message.images for message in messages):
+            raise InvalidRequest("this model reads only text; leave images out")
         if self._template:
-            return self._template.encode(messages)
-        if not isinstance(prompt, str):
+            ids = self._template.encode([{"role": m.role, "content": m.content} for m in messages])
+        elif bare:
+            ids = self._tokenizer.encode(messages[0].content, whole_prompt=True)
+        else:
             raise InvalidRequest("this checkpoint has no chat template; give a string or token ids")
-        return self._tokenizer.encode(prompt, whole_prompt=True)
+        return self._token_rows(ids, max_context)
+
+    def _token_rows(self, ids: Sequence[object], max_context: int) -> Rows:
+        if not ids:
+            raise InvalidRequest("the prompt is empty once templated and tokenised; check its roles")
+        check_tokens("the prompt", len(ids), max_context, self.blueprint.max_context)
+        tokens = [checks.integer("a token id", id, 0, self.blueprint.vocabulary - 1) for id in ids]
+        return Rows.causal(np.array(tokens, np.int64)[:, None], self._axes)
 
 
-def _message(turn: object) -> dict[str, str]:
-    if not isinstance(turn, Mapping) or set(turn) != {"role", "content"}:
-        raise InvalidRequest("each chat message must be a dict with just 'role' and 'content'")
-    return {key: checks.text(f"a message's {key}", value) for key, value in turn.items()}
+def listed(images: object) -> Sequence[object]:
+    """One image may stand for a list of one."""
+    return () if images is None else images if isinstance(images, list | tuple) else [images]
+
+
+def _message(turn: object) -> Message:
+    if not isinstance(turn, Mapping) or set(turn) - {"images"} != {"role", "content"}:
+        raise InvalidRequest(
+            "each chat message must be a dict with just 'role' and 'content', or 'images' too"
+        )
+    role, content = (checks.text(f"a message's {key}", turn[key]) for key in ("role", "content"))
+    return Message(role, content, listed(turn.get("images")))
+
+
+def _with_images(messages: list[Message], images: Sequence[object]) -> list[Message]:
+    """They join the user's last turn."""
+    if images:
+        last = max((index for index, m in enumerate(messages) if m.role.lower() == "user"), default=None)
+        if last is None:
+            raise InvalidRequest("images belong to the user's last message, and there is none")
+        messages[last] = messages[last]._replace(images=[*messages[last].images, *images])
+    return messages

@@ -10,7 +10,8 @@ from omnihal.models.families import find_checkpoint, open_front_end
 from omnihal.platforms import Kernel, Platform
 from omnihal.platforms.ops.host_kernel import on_host
 from omnihal.platforms.ops.sampling import SAMPLE, Draw
-from omnihal.runtime.engine import Engine, Job, open_engine
+from omnihal.runtime.engine import Engine, open_engine
+from omnihal.runtime.loaded_model import Job
 from omnihal.runtime.messages import Failure, Output, Request
 from omnihal.runtime.settings import Settings
 

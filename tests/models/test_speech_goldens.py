@@ -106,7 +106,7 @@ def test_the_prompt_has_the_official_length_and_tokens(name):
 def test_the_sampler_has_the_official_probabilities(target, entry):
     expected, settings = golden(entry), entry["settings"]
     with drive(CUSTOM_VOICE, target) as driver:
-        allowed = driver.engine._generator.steps._model._allowed.cpu()
+        allowed = driver.engine._stages.generator.steps._model._allowed.cpu()
         min_outputs = driver.request("Hello.").min_outputs
     rows, vocabulary = expected["logits"].shape
     seen = torch.zeros(rows, vocabulary, dtype=torch.bool)

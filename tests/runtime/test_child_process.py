@@ -16,7 +16,7 @@ import torch
 import omnihal
 from omnihal.models.families import find_checkpoint, open_front_end
 from omnihal.runtime.client import Client
-from omnihal.runtime.engine import Job
+from omnihal.runtime.loaded_model import Job
 from omnihal.runtime.settings import Settings
 from tests.speech_cases import CASES, CUSTOM_VOICE, TOLERANCES, golden, options
 

@@ -121,7 +121,7 @@ def test_nan_logits_fail_their_own_request_and_no_other(target):
         good = driver.request([1, 2, 3], max_tokens=20)
         expected = tokens(driver.run(good))
         unused = next(id for id in range(4, 512) if id not in expected[0])
-        driver.engine._generator.steps._model.embedding.weight[unused].fill_(torch.nan)
+        driver.engine._stages.generator.steps._model.embedding.weight[unused].fill_(torch.nan)
         bad, beside = driver.run(driver.request([unused] * 20, max_tokens=5), good)
         assert isinstance(bad, Failure) and "512 logits that are NaN" in str(bad.error)
         assert tokens([beside, *driver.run(good)]) == expected * 2
@@ -249,7 +249,7 @@ def test_an_eager_launch_never_waits_either(target, monkeypatch):
 
 def test_a_request_that_overflows_leaves_no_page_for_those_that_share_its_prefix(target):
     with drive("tiny-text", target) as driver:
-        driver.engine._generator.steps._model.embedding.weight[7].fill_(torch.inf)
+        driver.engine._stages.generator.steps._model.embedding.weight[7].fill_(torch.inf)
         bad, *others = (driver.request([*range(100, 140), last], max_tokens=1) for last in (7, 8, 9))
         outputs = driver.run(bad, *others) + driver.run(*others)
         assert [isinstance(output, Failure) for output in outputs] == [True, False, False, False, False]

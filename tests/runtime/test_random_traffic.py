@@ -37,7 +37,7 @@ def text_requests(driver, dice):
 
 def speech_requests(driver, dice):
     front_end, context = driver.front_end, driver.engine.ready.limits.max_context
-    shape = driver.engine._generator.steps._model.shape
+    shape = driver.engine._stages.generator.steps._model.shape
     for seed in range(4):
         numbers = np.random.default_rng(dice.randrange(2))
         embedding = numbers.standard_normal(shape.hidden, np.float32)
@@ -72,9 +72,9 @@ def run_traffic(driver, requests, dice, first_id):
             cancelled.add(id := dice.choice(running))
             encoding.discard(id)
             engine.cancel(id)
-        elif 0.4 < roll < 0.41 and engine._encoder and unsent:
+        elif 0.4 < roll < 0.41 and engine._stages.encoder and unsent:
             encoding.add(id := -first_id - turn)
-            engine.encode(id, engine._encoder._encoder.example)
+            engine.encode(id, engine._stages.encoder._encoder.example)
         elif 0.5 < roll < 0.52:
             results = engine.settle()
         elif engine.busy or unfed:

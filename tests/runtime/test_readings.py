@@ -166,7 +166,7 @@ def test_preemption_loses_and_repeats_nothing(target, alone, busy_device, prefix
 
 def test_a_preemption_at_any_step_of_a_prompt_loses_and_repeats_nothing(target, alone):
     with drive("tiny-text", target, prefill_chunk=9, overlap=False) as driver:
-        engine, scheduler = driver.engine, driver.engine._generator.scheduler
+        engine, scheduler = driver.engine, driver.engine._stages.generator.scheduler
         request = replace(mixed_requests(driver)[4], streamed=False)
         for launches in range(1, 6):
             engine.submit(0, request)
@@ -190,7 +190,7 @@ def test_a_prompts_readings_equal_those_of_the_same_tokens_as_they_were_drawn(sh
 def test_a_masked_draw_is_penalised_for_the_tokens_that_it_gave_and_no_others(shared):
     asked = {"max_tokens": 12, "logprobs": 1, "repetition_penalty": 2.0}
     (output,) = shared.run(replace(shared.request([1, 2], **asked), grammar="cycle"))
-    seen = shared.engine._generator.steps._slots.seen.cpu()[1:]
+    seen = shared.engine._stages.generator.steps._slots.seen.cpu()[1:]
     assert {1, 2, *output.ids[:, 0].tolist()} in [set(row.nonzero()[:, 0].tolist()) for row in seen]
     assert any(entry.token_id not in entry.top for entry in output.readings.logprobs)  # The mask did bite.
 
@@ -279,7 +279,7 @@ def test_a_request_that_asks_for_nothing_runs_only_the_main_steps(shared, monkey
     monkeypatch.setattr(GraphRegistry, "run", lambda *given: (names.append(given[1]), run(*given))[1])
     monkeypatch.setattr(Lease, "seal", lambda *given: (sealed.append(len(given[1])), seal(*given))[1])
     for name in ("hidden", "logits"):
-        monkeypatch.delattr(shared.engine._generator.steps._kept, name)
+        monkeypatch.delattr(shared.engine._stages.generator.steps._kept, name)
     assert shared.run(request)[0].finish_reason == "length"
     assert [name.split(" of ")[0] for name in names] == ["prefill", "the first draw", "decode", "decode"]
     assert sealed == [1, 1, 1]

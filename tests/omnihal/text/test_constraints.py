@@ -60,9 +60,9 @@ def test_constrained_and_free_requests_give_in_one_batch_what_they_give_alone(
         requests, engine = mixed_requests(driver), driver.engine
         for id, request in enumerate(requests):
             engine.submit(id, request)
-        scheduler = engine._generator.scheduler
-        while engine._generator.compiling:
-            assert engine._generator.schedule_compiled(patience=1) == []
+        scheduler = engine._stages.generator.scheduler
+        while engine._stages.generator.compiling:
+            assert engine._stages.generator.schedule_compiled(patience=1) == []
         while len(scheduler.running) < 3 or not all(len(g.outputs) > 3 for g in scheduler.running):
             assert engine.step() == []
         assert engine.settle() == []

@@ -1,0 +1,122 @@
+"""The model's prompts as rows. What users write stays text, but for the placeholders of their images."""
+
+import itertools
+import re
+from collections.abc import Sequence
+from importlib.resources import files
+
+import numpy as np
+
+from omnihal.models.sensenova.inputs import Input
+from omnihal.models.tokenizer import ByteTokenizer, Tokenizer
+from omnihal.runtime.errors import CheckpointError, InvalidRequest
+from omnihal.runtime.rows import Ints, Rows
+
+Piece = str | int | Input
+"""Text, a token, or an image."""
+
+PLACEHOLDER = "<image>"
+ROLES = ("system", "user", "assistant")
+_MARKS = ("<|im_start|>", "<|im_end|>", "<think>", "</think>", "<img>", "</img>")
+_ANY_MARK = re.compile(f"({'|'.join(map(re.escape, _MARKS))})")
+_THINK_MARK = re.compile("(</?think>)")
+_BYTES_PER_TOKEN = 5
+
+
+def grid(rows: int, columns: int) -> Ints:
+    """[rows x columns, 3]: the positions of an image's rows, at time 0."""
+    return np.indices((1, rows, columns), np.int64).reshape(3, -1).T
+
+
+def with_images(text: str, images: Sequence[Input]) -> list[Piece]:
+    """Images that have no placeholder come before the text."""
+    if not images:
+        return [text]
+    if (placed := text.count(PLACEHOLDER)) > len(images):
+        raise InvalidRequest(f"the prompt has {PLACEHOLDER} {placed} times, for {len(images)} of them")
+    if placed == 0 and len(images) > 1:
+        text = "".join(f"Image-{n}:{PLACEHOLDER}\n" for n in range(1, len(images) + 1)) + text
+    else:
+        text = f"{PLACEHOLDER}\n" * (len(images) - placed) + text
+    first, *rest = text.split(PLACEHOLDER)
+    pieces: list[Piece] = [first]
+    for image, after in zip(images, rest, strict=True):
+        pieces += [image, after]
+    return pieces
+
+
+class Prompts:
+    def __init__(self, tokenizer: Tokenizer) -> None:
+        self._tokenizer = tokenizer
+        # SenseNova's own system message, word for word: the checkpoints draw after these very tokens.
+        self._system = (files(__package__) / "system_message.txt").read_text("utf-8").removesuffix("\n")
+        spellings = {mark: tokenizer.encode_markup(mark) for mark in _MARKS}
+        if isinstance(tokenizer, ByteTokenizer):  # Random weights get a prompt of a realistic length.
+            self._system = self._system[::_BYTES_PER_TOKEN]
+        elif missing := [mark for mark, ids in spellings.items() if len(ids) != 1]:
+            raise CheckpointError(f"the model's tokenizer lacks the token {missing[0]}")
+        self._ids = {mark: ids[0] for mark, ids in spellings.items() if len(ids) == 1}
+
+    def ids_of(self, *marks: str) -> frozenset[int]:
+        return frozenset(self._ids[mark] for mark in marks if mark in self._ids)
+
+    def chat(self, turns: Sequence[tuple[str, str, Sequence[Input]]]) -> Rows:
+        """A turn is its role, text and images."""
+        said = [
+            (role, self._markup(text, _THINK_MARK) if role == "assistant" else with_images(text, images))
+            for role, text, images in turns
+        ]
+        return self._conversation(said, "")
+
+    def to_draw(self, prompt: str, images: Sequence[Input], think: bool) -> Rows:
+        turns = [("system", self._markup(self._system)), ("user", with_images(prompt, images))]
+        return self._conversation(turns, "<think>\n" if think else "<think>\n\n</think>\n\n<img>")
+
+    def unprompted(self, images: Sequence[Input]) -> Rows:
+        """What guidance steers away from."""
+        return self._conversation([("user", images)], "<img>")
+
+    @property
+    def after_thought(self) -> Ints:
+        return self._rows(self._markup("\n\n<img>")).inputs
+
+    def _conversation(self, turns: Sequence[tuple[str, Sequence[Piece]]], opening: str) -> Rows:
+        pieces: list[Piece] = []
+        for role, said in turns:
+            pieces += self._markup(f"<|im_start|>{role}\n")
+            for piece in said:
+                framed = isinstance(piece, Input)
+                pieces += [*self._markup("<img>"), piece, *self._markup("</img>")] if framed else [piece]
+            pieces += self._markup("<|im_end|>\n")
+        return self._rows(pieces + self._markup(f"<|im_start|>assistant\n{opening}"))
+
+    def _markup(self, text: str, marks: re.Pattern[str] = _ANY_MARK) -> list[Piece]:
+        return [self._ids.get(part, part) if i % 2 else part for i, part in enumerate(marks.split(text))]
+
+    def _rows(self, pieces: Sequence[Piece]) -> Rows:
+        """Adjacent texts are tokenised as one. An image's rows share one time, and see each other."""
+        runs: list[Rows] = []
+        blocks, count, time = {}, 0, 0
+        for run in self._tokenised(pieces):
+            if isinstance(run, Input):
+                blocks[count], keys = run.pixels, run.keys.reshape(-1, 1)
+                inputs, positions = np.zeros_like(keys), grid(*run.keys.shape)
+                last_visible = np.full(len(keys), len(keys) - 1)
+            else:
+                inputs = keys = np.array(run, np.int64)[:, None]
+                last_visible = np.arange(len(run))
+                positions = last_visible[:, None] * np.array([1, 0, 0])
+            runs.append(Rows(inputs, keys, positions + np.array([time, 0, 0]), last_visible + count))
+            count, time = count + len(keys), runs[-1].next_position
+        fields = ("inputs", "keys", "positions", "last_visible")
+        joined = {name: np.concatenate([getattr(run, name) for run in runs]) for name in fields}
+        return Rows(**joined, blocks=blocks)
+
+    def _tokenised(self, pieces: Sequence[Piece]) -> list[list[int] | Input]:
+        runs: list[list[int] | Input] = []
+        for is_text, group in itertools.groupby(pieces, lambda piece: isinstance(piece, str)):
+            if is_text:
+                runs.append(self._tokenizer.encode_literal("".join(map(str, group))))
+            else:
+                runs += [piece if isinstance(piece, Input) else [int(piece)] for piece in group]
+        return [run for run in runs if run]
