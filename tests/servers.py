@@ -1,16 +1,22 @@
-"""Real `omnihal serve` processes, each on a free loopback port."""
+"""Real servers, each on a free loopback port."""
 
 import os
 import socket
 import subprocess
 import sys
 import tempfile
+import threading
 import time
 from contextlib import contextmanager
 from functools import cached_property
 from pathlib import Path
+from types import SimpleNamespace
 
 import httpx
+
+from omnihal.plan import Plan
+from omnihal.runtime.settings import Settings
+from omnihal.server.options import ServerOptions
 
 SMALL = ("--max-batch", "4", "--max-context", "512")  # Few buckets, so a short warm-up.
 
@@ -105,3 +111,37 @@ def serve(model, *flags, key=None, ready=True, environment=None):
         yield server
     finally:
         server.close()
+
+
+@contextmanager
+def hosted(checkpoint, voices_dir, **options):
+    """A server and its engine in this process, for a test that reaches into them. Its key is k."""
+    import uvicorn
+
+    from omnihal.server.app import create_app
+    from omnihal.server.service import Service
+
+    settings = {
+        "device": "cpu",
+        "worker": "thread",
+        "max_batch": 2,
+        "max_context": 256,
+        "voices_dir": voices_dir,
+    }
+    service = Service(
+        Plan.make(checkpoint, Settings.parse(**settings)), ServerOptions(api_key="k", **options)
+    )
+    host = uvicorn.Server(uvicorn.Config(create_app(service), log_config=None, ws="websockets-sansio"))
+    with socket.create_server(("127.0.0.1", 0)) as listener:
+        address, headers = f"127.0.0.1:{listener.getsockname()[1]}", {"Authorization": "Bearer k"}
+        thread = threading.Thread(target=host.run, args=([listener],))
+        service.load(wait=True)
+        thread.start()
+        try:
+            with httpx.Client(
+                base_url=f"http://{address}", headers=headers, timeout=60, trust_env=False
+            ) as http:
+                yield SimpleNamespace(service=service, http=http, ws_url=f"ws://{address}", headers=headers)
+        finally:
+            host.should_exit = True
+            thread.join()

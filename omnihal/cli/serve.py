@@ -64,17 +64,20 @@ class PeerFlags:
     """What people type for other servers."""
 
     enforce_eager: Annotated[bool, Option("--enforce-eager", help="As --no-graphs.")] = False
-    tensor_parallel_size: Annotated[int, Option(help="Only 1.")] = 1
+    tensor_parallel_size: Annotated[int | None, Option(help="As --tensor-parallel.")] = None
+    cfg_parallel_size: Annotated[int | None, Option(help="As --cfg-parallel.")] = None
+    lora_path: Annotated[str | None, Option(help="As --lora.")] = None
+    enable_sleep_mode: Annotated[bool, Option("--enable-sleep-mode", help="It is always on.")] = False
     max_model_len: Annotated[int | None, Option(help="As --max-context.")] = None
     max_num_seqs: Annotated[int | None, Option(help="As --max-batch.")] = None
     gpu_memory_utilization: Annotated[float | None, Option(help="As --memory-fraction.")] = None
 
     def applied(self, settings: dict[str, Any]) -> dict[str, Any]:
-        if self.tensor_parallel_size != 1:
-            message = "a model runs on one device, so only 1 is accepted; start a server for each device"
-            raise BadParameter(message, param_hint="--tensor-parallel-size")
         changes: dict[str, Any] = {"graphs": False} if self.enforce_eager else {}
         for flag, name, value in (
+            ("--tensor-parallel-size", "tensor_parallel", self.tensor_parallel_size),
+            ("--cfg-parallel-size", "cfg_parallel", self.cfg_parallel_size),
+            ("--lora-path", "lora", self.lora_path),
             ("--max-model-len", "max_context", self.max_model_len),
             ("--max-num-seqs", "max_batch", self.max_num_seqs),
             ("--gpu-memory-utilization", "memory_fraction", self.gpu_memory_utilization),

@@ -7,7 +7,7 @@ from contextlib import asynccontextmanager
 from fastapi import FastAPI
 
 import omnihal
-from omnihal.server import operation, playground, speech, text
+from omnihal.server import operation, playground, sleep, speech, text
 from omnihal.server.errors import handle_errors
 from omnihal.server.gate import Gate
 from omnihal.server.service import Service
@@ -35,6 +35,7 @@ def create_app(service: Service) -> FastAPI:
     app.add_middleware(Gate, options=service.options)
     handle_errors(app)
     app.include_router(operation.router)
+    app.include_router(sleep.router)
     app.include_router(speech.router)
     app.include_router(text.router)
     app.include_router(playground.router)

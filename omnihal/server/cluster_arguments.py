@@ -4,7 +4,7 @@ import json
 import os
 from collections.abc import Mapping
 from contextlib import suppress
-from dataclasses import dataclass, fields
+from dataclasses import dataclass, fields, replace
 from typing import Annotated, Any, TypeVar
 
 from pydantic import Field, TypeAdapter, ValidationError
@@ -19,7 +19,7 @@ from omnihal.server.options import ServerOptions
 T = TypeVar("T")
 _Amount = Annotated[float, Field(ge=0, allow_inf_nan=False)]
 
-_TEXT = ("model", "device", "api_key", "served_model_name", "voices_dir", "allowed_local_media_path")
+_TEXT = ("model", "device", "api_key", "served_model_name", "voices_dir", "allowed_local_media_path", "lora")
 _LISTS = ("allowed_media_domain", "voice_alias")
 
 
@@ -54,12 +54,15 @@ class Arguments:
         flags = _record(ServerFlags, values)
         checks.integer("max_queued_requests", flags.max_queued_requests, 0, 4096)
         try:
-            options = flags.options()
+            options = replace(flags.options(), may_sleep=False)
         except BadParameter as error:
             name = str(error.param_hint).removeprefix("--").replace("-", "_")
             raise InvalidRequest(f"{name}: {error.message}") from None
         settings = Settings.parse(**{name: values.get(name) for name in _names(Settings)})
-        return Arguments(checks.text("model", values["model"]), _record(Placement, values), settings, options)
+        placement, ranks = _record(Placement, values), settings.tensor_parallel * settings.cfg_parallel
+        if ranks > 1 and 0 < placement.num_gpus < ranks:
+            raise InvalidRequest(f"each replica has {ranks} ranks, with a GPU each; set num_gpus={ranks}")
+        return Arguments(checks.text("model", values["model"]), placement, settings, options)
 
 
 def _value(name: str, value: Any) -> Any:

@@ -19,6 +19,8 @@ from omnihal.speech.voices import StoreFault
 log = logging.getLogger("omnihal")
 
 HUNG_UP = 499  # Nobody reads it: the status that logs customarily show for a client that left.
+FINAL = {"x-should-retry": "false"}
+"""The headers of a 409 or a 503 that OpenAI's clients must not retry."""
 _LONGEST_MESSAGE = 2000
 _TYPES = {401: "authentication_error", 403: "permission_error", 429: "rate_limit_error"}
 
@@ -35,7 +37,7 @@ class ApiError(HTTPException):
         code: str | None = None,
         headers: Mapping[str, str] | None = None,
     ) -> None:
-        retry = {"Retry-After": "1"} if status in (429, 503) else {}
+        retry = {"Retry-After": "1"} if status in (429, 503) and headers != FINAL else {}
         super().__init__(status, _printable(message), {**retry, **(headers or {})})
         self.param, self.code = param and _printable(param), code
 

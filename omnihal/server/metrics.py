@@ -22,12 +22,13 @@ class Metrics:
             return Histogram(name, meaning, namespace="omnihal", registry=registry, buckets=_SECONDS)
 
         self.ready = Gauge("omnihal_ready", "1 while requests are taken.", registry=registry)
+        self.asleep = Gauge("omnihal_asleep", "1 while the model is asleep.", registry=registry)
         self.admitted = Gauge("omnihal_requests_admitted", "Places taken, running or not.", registry=registry)
         self.ended = counter("requests", "Admitted requests, by how they ended.", "outcome")
         self.rejected = counter("requests_rejected", "Requests that were not admitted.", "reason")
         self.underruns = counter("underruns", "Times that a stream's audio came after the last ran out.")
         self.restarts = counter("worker_restarts", "Times that the worker was started again.")
-        self.first_output = seconds("first_output_seconds", "From admission to the first text or audio.")
+        self.first_output = seconds("first_output_seconds", "From admission to the first output.")
         self.duration = seconds("request_seconds", "From admission to the end, of completed requests.")
         for outcome in ("completed", "cancelled", "invalid", "failed"):
             self.ended.labels(outcome)

@@ -12,7 +12,7 @@ router = APIRouter()
 @router.get("/health")
 @router.head("/health", include_in_schema=False)
 async def health(service: Served) -> dict[str, str]:
-    """200 while the server is alive, loading included. 503 while its worker is not."""
+    """200 while the server is alive, loading and asleep included. 503 while its worker is not."""
     if service.phase in ("restarting", "failed"):
         service.check_ready()
     return {"status": "healthy"}
@@ -29,7 +29,7 @@ async def ready(service: Served) -> dict[str, str]:
 @router.get("/metrics", response_class=Response)
 async def metrics(service: Served) -> Response:
     """Prometheus's text format."""
-    return Response(service.metrics.render(await service.stats()), media_type="text/plain; version=0.0.4")
+    return Response(service.metrics.render(await service.stats.read()), media_type="text/plain; version=0.0.4")
 
 
 @router.get("/v1/models")

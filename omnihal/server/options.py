@@ -21,6 +21,8 @@ class ServerOptions:
     """From a name that clients send, in lower case, to a voice of the model."""
     voice_list: Literal["objects", "names"] = "objects"
     """The shape of the entries of `GET /v1/audio/voices`."""
+    may_sleep: bool = True
+    """False for one of several replicas."""
     body_seconds: float = 30
     """The longest that a body may take to arrive, before the time that its size earns it."""
     stall_seconds: float = 300

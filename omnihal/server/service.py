@@ -23,12 +23,10 @@ takes `Served` too, and reads `with service.start(work) as job: async for item i
 
 from __future__ import annotations
 
-import asyncio
 import reprlib
 import threading
 import time
 from collections.abc import Callable, Collection, Iterator
-from contextlib import suppress
 from dataclasses import replace
 from functools import cached_property
 from typing import TYPE_CHECKING, Annotated, Any, Literal, TypeVar
@@ -42,11 +40,13 @@ from omnihal.plan import Plan
 from omnihal.runtime import checks
 from omnihal.runtime.client import Client
 from omnihal.runtime.errors import EngineError
-from omnihal.runtime.messages import Ready, Stats
-from omnihal.server.errors import ApiError, as_api_error
+from omnihal.runtime.messages import Ready
+from omnihal.server.engine_stats import EngineStats
+from omnihal.server.errors import FINAL, ApiError, as_api_error
 from omnihal.server.job import Job, Run, Work
 from omnihal.server.metrics import Metrics
 from omnihal.server.options import ServerOptions
+from omnihal.server.sleeper import Change, Sleeper
 from omnihal.server.supervisor import Phase, Supervisor
 
 if TYPE_CHECKING:
@@ -57,11 +57,13 @@ if TYPE_CHECKING:
 T = TypeVar("T")
 Kind = Literal["speech", "text"]
 
-STATS_SECONDS = 2
 _KINDS: dict[type, Kind] = {SpeechFrontEnd: "speech", TextFrontEnd: "text"}
 _ROUTES: dict[Kind, str] = {"speech": "/v1/audio/speech", "text": "/v1/chat/completions"}
 _NOT_READY = {
     "loading": "the model is still loading; /ready answers 200 once it is warm",
+    "falling_asleep": "the model is going to sleep; POST /wake_up wakes it",
+    "asleep": "the model is asleep; POST /wake_up wakes it",
+    "waking": "the model is waking; /ready answers 200 once it is warm",
     "restarting": "the worker ended, and is being started again",
     "failed": "the worker ended, and could not be started again",
     "stopping": "the server is stopping",
@@ -83,13 +85,14 @@ class Service:
         self.capacity = plan.settings.max_batch + options.max_queued_requests
         self.metrics = Metrics()
         self.supervisor = Supervisor(plan, self._adopt, self.metrics.restarts.inc)
+        self.sleeper = Sleeper(self.supervisor, lambda: self.admitted, self._check_loaded)
+        self.stats = EngineStats(self.supervisor)
         self._model: Any = None  # The `Speaker` or `Writer` over the latest worker.
         self._jobs: set[Job[Any]] = set()
         self._lock = threading.Lock()
         self._stopping = False
-        self._stats: Stats | None = None
-        self._inspection: asyncio.Future[None] | None = None
         self.metrics.ready.set_function(lambda: self.phase == "ready")
+        self.metrics.asleep.set_function(lambda: self.supervisor.asleep)
         self.metrics.admitted.set_function(lambda: self.admitted)
 
     def load(self, wait: bool = False) -> None:
@@ -112,8 +115,8 @@ class Service:
         self.supervisor.close()
 
     @property
-    def phase(self) -> Phase | Literal["stopping"]:
-        return "stopping" if self._stopping else self.supervisor.phase
+    def phase(self) -> Phase | Change | Literal["stopping"]:
+        return "stopping" if self._stopping else self.sleeper.change or self.supervisor.phase
 
     @property
     def admitted(self) -> int:
@@ -159,7 +162,8 @@ class Service:
 
     def check_ready(self) -> None:
         if (phase := self.phase) != "ready":
-            raise ApiError(503, _NOT_READY[phase], code=phase)
+            lasting = phase in ("falling_asleep", "asleep")
+            raise ApiError(503, _NOT_READY[phase], code=phase, headers=FINAL if lasting else None)
 
     def worker_ended(self, error: BaseException) -> bool:
         """Whether that is the cause of `error`, so that the same request may succeed later."""
@@ -196,25 +200,6 @@ class Service:
 
         return (await self.start(work).collect(request))[0]
 
-    async def stats(self) -> Stats | None:
-        """The engine's figures now, or the last ones if it takes more than `STATS_SECONDS` to give them."""
-        with suppress(asyncio.TimeoutError):
-            await asyncio.wait_for(self._refresh_stats(), STATS_SECONDS)
-        return self._stats
-
-    async def _refresh_stats(self) -> None:
-        if self._inspection:  # It was asked for before this call, so it may be out of date.
-            await asyncio.shield(self._inspection)
-        if self._inspection is None or self._inspection.done():
-            self._inspection = asyncio.get_running_loop().run_in_executor(None, self._inspect)
-        await asyncio.shield(self._inspection)
-
-    def _inspect(self) -> None:
-        try:
-            self._stats = self.supervisor.client.inspect() if self.supervisor.client else None
-        except EngineError:
-            self._stats = None
-
     def _adopt(self, client: Client) -> None:
         front_end = self.plan.front_end
         if isinstance(front_end, SpeechFrontEnd):
@@ -230,6 +215,10 @@ class Service:
         self.check_kind(kind)
         self._admit()
         return self._model
+
+    def _check_loaded(self) -> None:
+        if self.phase != "asleep":
+            self.check_ready()
 
     def _admit(self) -> None:
         if self.phase != "ready":

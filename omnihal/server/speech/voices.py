@@ -8,7 +8,7 @@ from fastapi import APIRouter, Form, Request, UploadFile
 
 from omnihal.models.qwen3_tts.blueprint import TASKS
 from omnihal.server.bodies import MIB, body_limit
-from omnihal.server.errors import ApiError
+from omnihal.server.errors import FINAL, ApiError
 from omnihal.server.gate import has_key
 from omnihal.server.media import load_media
 from omnihal.server.service import Served, Service
@@ -84,8 +84,7 @@ async def create_voice(
                 )
             except VoiceExists:
                 message = f"the voice {name!r} exists already; delete it, or send replace=true"
-                final = {"x-should-retry": "false"}  # OpenAI's clients would retry a 409.
-                raise ApiError(409, message, param="name", code="voice_exists", headers=final) from None
+                raise ApiError(409, message, param="name", code="voice_exists", headers=FINAL) from None
 
     record = _record(await service.call(request, lambda run: save()))
     return record | {"success": True, "voice": record}

@@ -16,7 +16,7 @@ from omnihal.server.service import Served
 from omnihal.server.text.fields import Fields, Likeliest, TextBody
 from omnihal.server.text.reply import Json, Names, Usage, counted, reply
 from omnihal.server.text.tokens import alternatives, finite, token_name
-from omnihal.server.text.unsupported import MESSAGE, refuse_unsupported
+from omnihal.server.unsupported import MESSAGE, refuse_unsupported
 from omnihal.text.results import TextChunk
 from omnihal.text.writer import Writer
 

@@ -8,7 +8,7 @@ from omnihal.models.text import TextOptions
 from omnihal.runtime.readings import MOST_LIKELIEST
 from omnihal.server.bodies import Items
 from omnihal.server.errors import ApiError
-from omnihal.server.text.unsupported import REQUEST, refuse_unsupported
+from omnihal.server.unsupported import REQUEST, refuse_unsupported
 
 MAX_CHOICES = 128
 

@@ -1,11 +1,8 @@
 """The speech routes under other options, and with planted faults. The application runs in this process."""
 
 import json
-import socket
-import threading
-from contextlib import closing, contextmanager
+from contextlib import closing
 from dataclasses import replace
-from types import SimpleNamespace
 
 import pytest
 
@@ -13,53 +10,19 @@ pytest.importorskip("fastapi")
 pytest.importorskip("av")
 
 import httpx
-import uvicorn
 from websockets.exceptions import ConnectionClosed
 from websockets.sync.client import connect
 
-from omnihal.plan import Plan
 from omnihal.runtime.errors import EngineError
-from omnihal.runtime.settings import Settings
-from omnihal.server.app import create_app
-from omnihal.server.options import ServerOptions
-from omnihal.server.service import Service
 from omnihal.server.speech import synthesis, voices
 from omnihal.server.speech.realtime import RESPONSES_AT_ONCE
 from omnihal.speech.speaker import Speaker
 from tests.omnihal.server.speech.clients import assert_golden, clip, events, fields, refusal, speak
 from tests.omnihal.server.speech.live_client import LiveClient
-from tests.servers import wait_until
+from tests.servers import hosted, wait_until
 from tests.speech_cases import ALL_CASES, BASE, FOLDER, SHORT_CLIP, VOICE_DESIGN
 
 SAILOR = ALL_CASES["vd_english_eos"]
-
-
-@contextmanager
-def hosted(checkpoint, voices_dir, **options):
-    settings = {
-        "device": "cpu",
-        "worker": "thread",
-        "max_batch": 2,
-        "max_context": 256,
-        "voices_dir": voices_dir,
-    }
-    service = Service(
-        Plan.make(checkpoint, Settings.parse(**settings)), ServerOptions(api_key="k", **options)
-    )
-    host = uvicorn.Server(uvicorn.Config(create_app(service), log_config=None, ws="websockets-sansio"))
-    with socket.create_server(("127.0.0.1", 0)) as listener:
-        address, headers = f"127.0.0.1:{listener.getsockname()[1]}", {"Authorization": "Bearer k"}
-        thread = threading.Thread(target=host.run, args=([listener],))
-        service.load(wait=True)
-        thread.start()
-        try:
-            with httpx.Client(
-                base_url=f"http://{address}", headers=headers, timeout=60, trust_env=False
-            ) as http:
-                yield SimpleNamespace(service=service, http=http, ws_url=f"ws://{address}", headers=headers)
-        finally:
-            host.should_exit = True
-            thread.join()
 
 
 @pytest.fixture(scope="module")

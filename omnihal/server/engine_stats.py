@@ -1,0 +1,36 @@
+"""The engine's figures, for a scrape that must not wait for a busy engine."""
+
+import asyncio
+from contextlib import suppress
+
+from omnihal.runtime.errors import EngineError
+from omnihal.runtime.messages import Stats
+from omnihal.server.supervisor import Supervisor
+
+STATS_SECONDS = 2
+
+
+class EngineStats:
+    def __init__(self, supervisor: Supervisor) -> None:
+        self._supervisor = supervisor
+        self._stats: Stats | None = None
+        self._inspection: asyncio.Future[None] | None = None
+
+    async def read(self) -> Stats | None:
+        """Those of now, or the last ones if the engine takes more than `STATS_SECONDS` to give them."""
+        with suppress(asyncio.TimeoutError):
+            await asyncio.wait_for(self._refresh(), STATS_SECONDS)
+        return self._stats
+
+    async def _refresh(self) -> None:
+        if self._inspection:  # It was asked for before this call, so it may be out of date.
+            await asyncio.shield(self._inspection)
+        if self._inspection is None or self._inspection.done():
+            self._inspection = asyncio.get_running_loop().run_in_executor(None, self._inspect)
+        await asyncio.shield(self._inspection)
+
+    def _inspect(self) -> None:
+        try:
+            self._stats = self._supervisor.client.inspect() if self._supervisor.client else None
+        except EngineError:
+            self._stats = None

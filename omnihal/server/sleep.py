@@ -1,0 +1,79 @@
+"""The routes that free the device's memory and take it back, under vLLM's and vLLM-Omni's names."""
+
+import logging
+from typing import Annotated, Any
+
+from fastapi import APIRouter, Query
+from pydantic import BaseModel, Field
+
+from omnihal.platforms.errors import Error
+from omnihal.server.bodies import Items
+from omnihal.server.errors import ApiError
+from omnihal.server.service import Served, Service
+
+log = logging.getLogger("omnihal")
+router = APIRouter()
+
+
+class Stages(BaseModel):
+    stage_ids: Annotated[Items[int], Field(max_length=64)] = [0]
+    """Only echoed: the stages of a model sleep and wake together."""
+
+    def acknowledged(self) -> dict[str, Any]:
+        return {"status": "SUCCESS", "acks": [{"stage_id": id, "status": "SUCCESS"} for id in self.stage_ids]}
+
+
+class SleepBody(Stages):
+    level: Annotated[int, Field(ge=1, le=2, strict=True)] = 2
+
+
+@router.get("/is_sleeping")
+async def is_sleeping(service: Served) -> dict[str, bool]:
+    """True from when the memory is free until a wake has succeeded."""
+    return {"is_sleeping": service.supervisor.asleep}
+
+
+@router.post("/sleep")
+async def sleep(service: Served, level: Annotated[int, Query(ge=1, le=2)] = 1) -> dict[str, bool]:
+    """Answers once the memory is free. Level 1 moves the weights to the host, and level 2 drops them."""
+    if not service.options.may_sleep:
+        message = "a call reaches one replica, whose devices Ray would still hold; lower num_replicas instead"
+        raise ApiError(400, message, code="sleep_unavailable")
+    try:
+        await service.sleeper.sleep(level)
+    except Error as error:
+        raise _failure("sleep", error) from error
+    return await is_sleeping(service)
+
+
+@router.post("/wake_up")
+async def wake_up(service: Served) -> dict[str, bool]:
+    """Answers once the model is warm."""
+    await _wake(service)
+    return await is_sleeping(service)
+
+
+@router.post("/v1/omni/sleep")
+async def omni_sleep(service: Served, body: SleepBody | None = None) -> dict[str, Any]:
+    body = body or SleepBody()
+    await sleep(service, body.level)
+    return body.acknowledged()
+
+
+@router.post("/v1/omni/wakeup")
+async def omni_wakeup(service: Served, body: Stages | None = None) -> dict[str, Any]:
+    return (body or Stages()).acknowledged() if await _wake(service) else {"status": "SKIPPED", "acks": []}
+
+
+async def _wake(service: Service) -> bool:
+    try:
+        return await service.sleeper.wake()
+    except Error as error:
+        raise _failure("wake", error) from error
+
+
+def _failure(verb: str, error: Error) -> ApiError:
+    """Whatever the cause, it is not in the caller's request."""
+    log.error("the model could not %s: %s", verb, error)
+    message = f"the model could not {verb}, and the call may be repeated: {error}"
+    return ApiError(500, message, code=f"{verb}_failed")
