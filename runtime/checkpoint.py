@@ -1,17 +1,21 @@
-"""A model's files: a folder, a download, or configs that are built in."""
+"""A model's files: a folder, a download, or configs that are built in. And an adapter's."""
 
+import glob
 import json
 import os
 import re
 import textwrap
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
-from pathlib import Path
+from pathlib import Path, PurePosixPath
 from typing import Any
 
 from omnihal.platforms.errors import describe
 from omnihal.runtime.errors import CheckpointError
 
+ADAPTER_CONFIG = "adapter_config.json"
+
+_REPOSITORY = r"\w[\w.-]*/\w[\w.-]*"
 _CONFIG_FILES = ["*.json", "*merges.txt", "*.jinja"]
 _OTHER_RUNTIMES = ["onnx/*", "original/*", "consolidated*"]
 
@@ -33,7 +37,7 @@ class Checkpoint:
             return Checkpoint(name, path.absolute())
         if os.path.isfile(path):
             raise CheckpointError(f"{name} is a file; give the folder that holds config.json")
-        if not isinstance(model, str) or not re.fullmatch(r"\w[\w.-]*/\w[\w.-]*", name):
+        if not isinstance(model, str) or not re.fullmatch(_REPOSITORY, name):
             raise CheckpointError(
                 f"there is no folder {name!r}, and it is not a Hugging Face id (owner/name)"
             )
@@ -71,6 +75,63 @@ class Checkpoint:
         if not isinstance(document, dict):
             raise CheckpointError(f"{file} of {self.name} must hold a JSON object")
         return document
+
+
+def find_adapter(name: str) -> Path:
+    """The absolute path of an adapter's tensors, from a file, a folder, or a Hugging Face id to download."""
+    path = Path(os.path.expanduser(name)).absolute()
+    if name and os.path.isdir(path):
+        return path / _only_adapter(name, [file.name for file in path.glob("[!.]*.safetensors")])
+    if os.path.isfile(path):
+        if path.suffix in (".bin", ".pt", ".pth", ".ckpt", ".gguf", ".json"):
+            raise CheckpointError(f"lora is {name}; give a .safetensors file, or the folder that holds one")
+        return path
+    hub = re.fullmatch(rf"({_REPOSITORY})(?<!\.safetensors)(?:/((?:\w[^/\\]*/)*[^/\\]+\.safetensors))?", name)
+    if hub is None:
+        raise CheckpointError(
+            f"lora is {name!r}, which is no file, folder or Hugging Face id (owner/name, or "
+            "owner/name/file.safetensors)"
+        )
+    return _download_adapter(hub[1], hub[2] or _only_adapter(name, _listed_adapters(hub[1])))
+
+
+def _download_adapter(repository: str, file: str) -> Path:
+    from huggingface_hub import try_to_load_from_cache
+
+    wanted = [glob.escape(str(each)) for each in (file, PurePosixPath(file).with_name(ADAPTER_CONFIG))]
+    try:
+        cached = try_to_load_from_cache(repository, file) is not None
+    except ValueError:  # The download says what is wrong with the name.
+        cached = False
+    return Checkpoint(repository, _download(repository, wanted, quiet=cached).absolute()).path(file)
+
+
+def _only_adapter(place: str, files: list[str]) -> str:
+    if (peft_file := "adapter_model.safetensors") in files:
+        return peft_file
+    if not files:
+        raise CheckpointError(f"{place} has no .safetensors file; only safetensors adapters are read")
+    if len(files) > 1:
+        raise CheckpointError(
+            f"{place} has several adapters ({first_few(sorted(files))}); name one, as in "
+            f"{place.rstrip('/')}/{min(files)}"
+        )
+    return files[0]
+
+
+def _listed_adapters(repository: str) -> list[str]:
+    from huggingface_hub import list_repo_files
+
+    try:
+        files = list_repo_files(repository)
+    except Exception:  # Offline, the cache answers. Otherwise the download fails too, and says why.
+        folder = _download(repository, [ADAPTER_CONFIG], quiet=True)
+        files = [file.relative_to(folder).as_posix() for file in folder.rglob("*")]
+    return [file for file in files if file.endswith(".safetensors")]
+
+
+def first_few(names: Sequence[str]) -> str:
+    return ", ".join(names[:3]) + (f" and {len(names) - 3} more" if len(names) > 3 else "")
 
 
 def _download(repository: str, wanted: list[str], quiet: bool) -> Path:

@@ -5,18 +5,20 @@ import zlib
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass, field, replace
+from functools import partial
 from pathlib import Path, PurePosixPath
-from typing import Any, Protocol
+from typing import Protocol
 
 import torch
-from safetensors import SafetensorError, safe_open
 from torch import Tensor
 
 from omnihal.platforms.ops.random_tensors import RandomTensors
-from omnihal.runtime.checkpoint import Checkpoint
+from omnihal.runtime.checkpoint import ADAPTER_CONFIG, Checkpoint, find_adapter, first_few
 from omnihal.runtime.cut import Cut
 from omnihal.runtime.errors import CheckpointError
+from omnihal.runtime.lora import Adapter
 from omnihal.runtime.ranks import Group
+from omnihal.runtime.tensor_file import TensorFile, copy_to
 
 
 class TensorSource(Protocol):
@@ -31,30 +33,20 @@ class TensorSource(Protocol):
 
 class SafetensorsSource:
     def __init__(self, checkpoint: Checkpoint, folder: str, stack: ExitStack) -> None:
-        self._files: dict[str, Any] = {}
-        for file in _shard_files(checkpoint, folder):
-            try:
-                handle = stack.enter_context(safe_open(checkpoint.path(file), framework="pt"))
-            except (SafetensorError, OSError) as error:
-                raise CheckpointError(
-                    f"{file} of {checkpoint.name} is truncated or damaged ({error}); fetch it again"
-                ) from error
-            for name in handle.keys():  # noqa: SIM118 (the handle is not iterable)
-                if self._files.setdefault(name, handle) is not handle:
+        self._files: dict[str, TensorFile] = {}
+        for shard in _shard_files(checkpoint, folder):
+            file = TensorFile(checkpoint, shard, stack)
+            for name in file.shapes:
+                if self._files.setdefault(name, file) is not file:
                     raise CheckpointError(f"two shards of {checkpoint.name} hold the tensor {name}")
         self.shapes: Mapping[str, tuple[int, ...]] | None = {
-            name: tuple(handle.get_slice(name).get_shape()) for name, handle in self._files.items()
+            name: file.shapes[name] for name, file in self._files.items()
         }
 
     def read(
         self, name: str, shape: tuple[int, ...], dtype: torch.dtype, device: torch.device, cut: Cut | None
     ) -> Tensor:
-        file = self._files[name]
-        stored = file.get_tensor(name) if cut is None else file.get_slice(name)[cut.slices]
-        if not stored.is_floating_point() or stored.element_size() < 2:
-            raise CheckpointError(f"the tensor {name} is {stored.dtype}; quantised weights are not supported")
-        # The copy lets go of the mapped file.
-        return stored.to(dtype, copy=True, memory_format=torch.contiguous_format).to(device)
+        return copy_to(self._files[name].view(name, cut), dtype, device)
 
 
 def _shard_files(checkpoint: Checkpoint, folder: str) -> list[str]:
@@ -98,10 +90,13 @@ class Weights:
     device: torch.device
     check_open: Callable[[], None]
     shards: Group
+    adapter: Adapter | None
     prefix: str = ""
     taken: set[str] = field(default_factory=set)
     unused: dict[str, str] = field(default_factory=dict)
     """Why each tensor that the model leaves out is not needed."""
+    ties: dict[str, str] = field(default_factory=dict)
+    """The name under which each tied weight is stored."""
 
     def __truediv__(self, part: str | int) -> "Weights":
         return replace(self, prefix=f"{self.prefix}{part}.")
@@ -111,13 +106,29 @@ class Weights:
     ) -> Tensor:
         """`shape` is the whole tensor's, of which only `cut` is read."""
         self.check_open()
-        name, shapes = self.prefix + name, self.source.shapes
-        if shapes is not None and name not in shapes:
-            raise CheckpointError(f"the checkpoint lacks the tensor {name}")
-        if shapes is not None and shapes[name] != shape:
-            raise CheckpointError(f"the tensor {name} is {list(shapes[name])}; the config says {list(shape)}")
+        name, shapes, dtype = self.prefix + name, self.source.shapes, dtype or self.dtype
+        stored = self.ties.get(name, name)
+        if shapes is not None and stored not in shapes:
+            raise CheckpointError(f"the checkpoint lacks the tensor {stored}")
+        if shapes is not None and shapes[stored] != shape:
+            raise CheckpointError(
+                f"the tensor {stored} is {list(shapes[stored])}; the config says {list(shape)}"
+            )
         self.taken.add(name)
-        return self.source.read(name, shape, dtype or self.dtype, self.device, cut)
+        if self.adapter is None or not self.adapter.changes(name):
+            return self.source.read(stored, shape, dtype, self.device, cut)
+        base = partial(self.source.read, stored, shape, torch.float32, self.device, cut)
+        return self.adapter.merge(name, shape, self.device, cut, base).to(dtype)
+
+    def tie(self, name: str, to: str) -> bool:
+        """Makes `name` read the tensor `to`. False if the adapter sets them apart, so that each is taken."""
+        self.leave(name, f"it is tied to {to}")
+        name, to = self.prefix + name, self.prefix + to
+        self.ties[name] = to
+        if self.adapter is None:
+            return True
+        self.adapter.tie(name, to)
+        return not (self.adapter.changes(name) or self.adapter.changes(to))
 
     def leave(self, name: str, reason: str) -> None:
         """Accounts for a tensor, or all those under a name, that the model does not need."""
@@ -128,8 +139,9 @@ class Weights:
 
     def check_all_accounted_for(self) -> None:
         if extra := sorted(set(self.source.shapes or ()) - self.taken - set(self.unused)):
-            more = f" and {len(extra) - 3} more" if len(extra) > 3 else ""
-            raise CheckpointError(f"the checkpoint has unexpected tensors: {', '.join(extra[:3])}{more}")
+            raise CheckpointError(f"the checkpoint has unexpected tensors: {first_few(extra)}")
+        if self.adapter is not None:
+            self.adapter.check_all_landed(self.taken)
 
 
 @dataclass(frozen=True)
@@ -149,9 +161,9 @@ class WeightLoader:
     def open(self, folder: str = "") -> Iterator[Weights]:
         """The weights in one folder of the checkpoint. Leaving fails if any is neither taken nor left."""
         with ExitStack() as stack:
-            weights = Weights(
-                self.source(folder, stack), self.dtype, self.device, self.check_open, self.shards
-            )
+            adapter = None if self.lora is None else Adapter(find_adapter(self.lora), self.lora_scale, stack)
+            source = self.source(folder, stack)
+            weights = Weights(source, self.dtype, self.device, self.check_open, self.shards, adapter)
             yield weights
             weights.check_all_accounted_for()
 
@@ -160,7 +172,10 @@ class WeightLoader:
 
     def fingerprint(self) -> object:
         """Stays equal for as long as the files of the weights and the adapter keep their sizes and times."""
-        paths = [] if self.lora is None else [Path(self.lora)]
+        paths: list[Path] = []
+        if self.lora is not None:
+            with suppress(CheckpointError):
+                paths += [adapter := find_adapter(self.lora), adapter.with_name(ADAPTER_CONFIG)]
         if not self.random and (root := self.checkpoint.folder):
             for folder in {"", *(file.parent.name for file in root.glob("*/model.safetensors*"))}:
                 with suppress(CheckpointError):  # A load names what is wrong, if it needs this folder.

@@ -69,11 +69,10 @@ class TextDecoder:
     def __init__(self, config: TextBlueprint, weights: Weights, ops: OpTable) -> None:
         size = (config.vocabulary, config.stack.width)
         self._ops = ops
+        tied = config.tied and weights.tie("lm_head.weight", to="model.embed_tokens.weight")
         self.embedding = TokenTable(weights / "model.embed_tokens", ops, *size)
         self.stack = Transformer(config.stack, weights / "model", ops)
-        if config.tied:
-            weights.leave("lm_head.weight", "the head is tied to the embedding")
-        self.head = self.embedding if config.tied else TokenTable(weights / "lm_head", ops, *size)
+        self.head = self.embedding if tied else TokenTable(weights / "lm_head", ops, *size)
         self.attention = self.stack.attention
         self.shape = StepShape(config.stack.width, config.vocabulary)
 

@@ -9,7 +9,7 @@ from safetensors import safe_open
 from safetensors.torch import load_file
 
 import omnihal
-from omnihal.runtime import weights
+from omnihal.runtime import tensor_file
 from omnihal.runtime.ranks import Group
 from tests.shards import build, loader_of, logits, sharded_logits
 from tests.speech_cases import CUSTOM_VOICE
@@ -71,7 +71,7 @@ class CountingFile:
 def test_a_rank_reads_and_holds_only_its_share(tmp_path, monkeypatch):
     save_random(tmp_path, vocab_size=204, **HEADS)
     counts = {}
-    monkeypatch.setattr(weights, "safe_open", lambda *a, **k: CountingFile(safe_open(*a, **k), counts))
+    monkeypatch.setattr(tensor_file, "safe_open", lambda *a, **k: CountingFile(safe_open(*a, **k), counts))
     decoder = build(loader_of(tmp_path, shards=Group(3, 4)))
     for name, whole in load_file(tmp_path / "model.safetensors").items():
         shares = 1 if "norm" in name else 2 if "k_proj" in name or "v_proj" in name else 4

@@ -1,0 +1,41 @@
+"""One safetensors file, open for as long as a load lasts."""
+
+from contextlib import ExitStack
+
+import torch
+from safetensors import SafetensorError, safe_open
+from torch import Tensor
+
+from omnihal.runtime.checkpoint import Checkpoint
+from omnihal.runtime.cut import Cut
+from omnihal.runtime.errors import CheckpointError
+
+
+class TensorFile:
+    def __init__(self, checkpoint: Checkpoint, file: str, stack: ExitStack) -> None:
+        try:
+            self._handle = stack.enter_context(safe_open(checkpoint.path(file), framework="pt"))
+        except (SafetensorError, OSError) as error:
+            raise CheckpointError(
+                f"{file} of {checkpoint.name} is truncated or damaged ({error}); fetch it again"
+            ) from error
+        names = self._handle.keys()
+        self.shapes = {name: tuple(self._handle.get_slice(name).get_shape()) for name in names}
+
+    def number(self, name: str) -> float:
+        return float(self._handle.get_tensor(name))
+
+    def view(self, name: str, cut: Cut | None = None) -> Tensor:
+        """It may lie in the mapped file, which it then keeps open."""
+        stored: Tensor = (
+            self._handle.get_tensor(name) if cut is None else self._handle.get_slice(name)[cut.slices]
+        )
+        if not stored.is_floating_point() or stored.element_size() < 2:
+            raise CheckpointError(f"the tensor {name} is {stored.dtype}; quantised weights are not supported")
+        return stored
+
+
+def copy_to(view: Tensor, dtype: torch.dtype, device: torch.device) -> Tensor:
+    """A contiguous copy, which lets go of the mapped file. It travels in the narrower of the two dtypes."""
+    narrow = view.dtype if view.element_size() < dtype.itemsize else dtype
+    return view.to(narrow, copy=True, memory_format=torch.contiguous_format).to(device).to(dtype)
