@@ -12,6 +12,7 @@ from typing import Annotated, Any
 from typer import BadParameter, Option
 
 from omnihal.cli.flags import LoadFlags, ModelArgument
+from omnihal.cli.image import ImageFlags
 from omnihal.server.options import ServerOptions
 
 _EXTRA = ("fastapi", "uvicorn", "websockets", "python_multipart", "prometheus_client", "httpx")
@@ -36,6 +37,9 @@ class ServerFlags:
         list[str] | None, Option(help="Another name for a voice, as in alloy=ryan. Repeatable.")
     ] = None
     voice_list: Annotated[str, Option(help="How voices are listed: objects or names.")] = "objects"
+    steps: Annotated[int | None, Option(help="Of an image request that gives none.")] = None
+    cfg_scale: Annotated[float | None, Option(help="Of an image request that gives none.")] = None
+    size: Annotated[str | None, Option(metavar="WxH", help="Of an image request that gives none.")] = None
 
     def options(self) -> ServerOptions:
         key, folder = self.api_key, self.allowed_local_media_path
@@ -48,6 +52,7 @@ class ServerFlags:
         pairs = [[name.strip() for name in alias.split("=", 1)] for alias in self.voice_alias or ()]
         if not all(len(pair) == 2 and all(pair) for pair in pairs):
             raise BadParameter("write it as NAME=VOICE, as in alloy=ryan", param_hint="--voice-alias")
+        drawing = ImageFlags(size=self.size, steps=self.steps, cfg_scale=self.cfg_scale).options()
         return ServerOptions(
             api_key=key,
             served_model_name=self.served_model_name,
@@ -56,6 +61,7 @@ class ServerFlags:
             allowed_media_domain=tuple(domain.lower() for domain in self.allowed_media_domain or ()),
             voice_aliases={name.lower(): voice for name, voice in pairs},
             voice_list="names" if self.voice_list == "names" else "objects",
+            image_defaults={name: value for name, value in drawing.items() if value is not None},
         )
 
 

@@ -7,7 +7,7 @@ from contextlib import asynccontextmanager
 from fastapi import FastAPI
 
 import omnihal
-from omnihal.server import operation, playground, sleep, speech, text
+from omnihal.server import image, operation, playground, sleep, speech, text
 from omnihal.server.errors import handle_errors
 from omnihal.server.gate import Gate
 from omnihal.server.service import Service
@@ -38,5 +38,6 @@ def create_app(service: Service) -> FastAPI:
     app.include_router(sleep.router)
     app.include_router(speech.router)
     app.include_router(text.router)
+    app.include_router(image.router)
     app.include_router(playground.router)
     return app

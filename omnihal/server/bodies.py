@@ -14,6 +14,7 @@ from omnihal.server.errors import ApiError
 
 MIB = 2**20
 DEFAULT_BYTES = 8 * MIB
+MAX_JSON_BYTES = 64 * MIB  # On any route, since it is parsed on the event loop.
 MAX_DEPTH = 64
 MAX_VALUES = 500_000
 MAX_OBJECTS = 30_000  # Each is checked on the event loop, at many times the cost of a number.
@@ -37,6 +38,10 @@ def body_limit(size: int) -> Callable[[_Endpoint], _Endpoint]:
         return endpoint
 
     return declare
+
+
+def is_json(headers: Headers) -> bool:
+    return "json" in headers.get("content-type", "json").split(";")[0].lower()
 
 
 class JsonShape:
@@ -81,9 +86,7 @@ class LimitedBody:
         headers = Headers(scope=scope)
         length = headers.get("content-length", "")
         self._declared = int(length) if length.isdecimal() else 0
-        self._shape = (
-            JsonShape() if "json" in headers.get("content-type", "json").split(";")[0].lower() else None
-        )
+        self._shape = JsonShape() if is_json(headers) else None
         self._size, self._complete = 0, False
 
     async def __call__(self) -> Message:
@@ -109,5 +112,6 @@ class LimitedBody:
         self._held.total -= self._size
 
     def _check_size(self, size: int) -> None:
-        if size > (limit := _LIMITS.get(self._scope.get("endpoint"), DEFAULT_BYTES)):
+        limit = _LIMITS.get(self._scope.get("endpoint"), DEFAULT_BYTES)
+        if size > (limit := min(limit, MAX_JSON_BYTES) if self._shape else limit):
             raise ApiError(413, f"the body is larger than this route's {limit / MIB:g} MiB", code="too_large")

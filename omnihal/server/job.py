@@ -27,7 +27,7 @@ class Run:
 
     def __init__(self, metrics: Metrics) -> None:
         self.cancellation = Cancellation()
-        """Pass it to `Speaker.stream` or `Writer.stream`."""
+        """Pass it to the `stream` of a `Speaker`, a `Writer` or a `Painter`."""
         self._metrics, self._start = metrics, monotonic()
         self._has_output = False
         self._runs_dry: float | None = None
@@ -127,6 +127,14 @@ class Job(Generic[T]):
         except BaseException:
             self.close()
             raise
+
+    async def quiet_for(self, seconds: float) -> bool:
+        """Waits for the next item or the end, and gives True if neither came in time."""
+        try:
+            await asyncio.wait_for(self._wait(), seconds)
+        except asyncio.TimeoutError:
+            return True
+        return False
 
     async def collect(self, request: Request) -> list[T]:
         """Every item. Closes the job, at once if the client hangs up. The body must have been read."""

@@ -29,7 +29,9 @@ async def ready(service: Served) -> dict[str, str]:
 @router.get("/metrics", response_class=Response)
 async def metrics(service: Served) -> Response:
     """Prometheus's text format."""
-    return Response(service.metrics.render(await service.stats.read()), media_type="text/plain; version=0.0.4")
+    return Response(
+        service.metrics.render(await service.stats.read()), media_type="text/plain; version=0.0.4"
+    )
 
 
 @router.get("/v1/models")

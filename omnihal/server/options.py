@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Literal
+from typing import Any, Literal
 
 
 @dataclass(frozen=True)
@@ -21,6 +21,8 @@ class ServerOptions:
     """From a name that clients send, in lower case, to a voice of the model."""
     voice_list: Literal["objects", "names"] = "objects"
     """The shape of the entries of `GET /v1/audio/voices`."""
+    image_defaults: Mapping[str, Any] = field(default_factory=dict)
+    """Of `ImageOptions`, for a request that leaves them out."""
     may_sleep: bool = True
     """False for one of several replicas."""
     body_seconds: float = 30

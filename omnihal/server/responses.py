@@ -12,6 +12,7 @@ from omnihal.server.errors import ApiError
 from omnihal.server.job import Job, unless_hung_up
 
 EVENT_STREAM = "text/event-stream"
+KEEP_ALIVE_SECONDS = 15  # Proxies commonly drop a connection that is silent for 60.
 
 
 def event(data: object, name: str | None = None) -> bytes:
@@ -25,7 +26,8 @@ class JobResponse(StreamingResponse):
 
     A failure after the first byte is sent as `on_error(error)`. With no `on_error`, as for raw audio, the
     connection is dropped before the body's end, so that the client cannot take a part for the whole.
-    `opening` is sent first, and `ending()` after the last item of a job that succeeded.
+    `opening` is sent first, and `ending()` after the last item of a job that succeeded. With `keep_alive`,
+    a comment fills each long silence between events.
     """
 
     def __init__(
@@ -36,8 +38,9 @@ class JobResponse(StreamingResponse):
         on_error: Callable[[ApiError], bytes] | None = None,
         ending: Callable[[], bytes] = bytes,
         opening: bytes = b"",
+        keep_alive: bool = False,
     ) -> None:
-        self._job, self._on_error, self._ending = job, on_error, ending
+        self._job, self._on_error, self._ending, self._keep_alive = job, on_error, ending, keep_alive
         unbuffered = {"Cache-Control": "no-cache", "X-Accel-Buffering": "no"}
         super().__init__(
             self._pieces(opening), headers={**unbuffered, **(headers or {})}, media_type=media_type
@@ -53,6 +56,8 @@ class JobResponse(StreamingResponse):
         try:
             async for piece in self._job:
                 yield piece
+                while self._keep_alive and await self._job.quiet_for(KEEP_ALIVE_SECONDS):
+                    yield b": working\n\n"
             yield self._ending()
         except ApiError as error:
             if self._on_error is None:

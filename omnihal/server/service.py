@@ -34,13 +34,16 @@ from typing import TYPE_CHECKING, Annotated, Any, Literal, TypeVar
 from fastapi import Depends
 from starlette.requests import HTTPConnection, Request
 
+from omnihal.models.families import as_painter
 from omnihal.models.qwen3_tts import SpeechFrontEnd
+from omnihal.models.sensenova import ImageFrontEnd
 from omnihal.models.text import TextFrontEnd
 from omnihal.plan import Plan
 from omnihal.runtime import checks
 from omnihal.runtime.client import Client
 from omnihal.runtime.errors import EngineError
 from omnihal.runtime.messages import Ready
+from omnihal.server.counting_painter import CountingPainter
 from omnihal.server.engine_stats import EngineStats
 from omnihal.server.errors import FINAL, ApiError, as_api_error
 from omnihal.server.job import Job, Run, Work
@@ -55,10 +58,15 @@ if TYPE_CHECKING:
     from omnihal.text.writer import Writer
 
 T = TypeVar("T")
-Kind = Literal["speech", "text"]
+Kind = Literal["speech", "text", "image"]
 
-_KINDS: dict[type, Kind] = {SpeechFrontEnd: "speech", TextFrontEnd: "text"}
-_ROUTES: dict[Kind, str] = {"speech": "/v1/audio/speech", "text": "/v1/chat/completions"}
+_KINDS: dict[type, Kind] = {SpeechFrontEnd: "speech", TextFrontEnd: "text", ImageFrontEnd: "image"}
+_NAMES: dict[Kind, str] = {"speech": "a speech model", "text": "a text model", "image": "an image model"}
+_ROUTES: dict[Kind, str] = {
+    "speech": "/v1/audio/speech",
+    "text": "/v1/chat/completions",
+    "image": "/v1/images/generations or /v1/chat/completions",
+}
 _NOT_READY = {
     "loading": "the model is still loading; /ready answers 200 once it is warm",
     "falling_asleep": "the model is going to sleep; POST /wake_up wakes it",
@@ -78,6 +86,9 @@ class Service:
         if isinstance(plan.front_end, SpeechFrontEnd) and plan.front_end.task == "custom_voice":
             for voice in options.voice_aliases.values():
                 checks.choice("--voice-alias voice", voice, plan.front_end.layout.voices)
+        if options.image_defaults:
+            defaults: Any = options.image_defaults
+            as_painter(plan.front_end).drawing("A trial of the defaults.", defaults, None)
         self.plan, self.options = plan, options
         self.model_name = options.served_model_name or plan.checkpoint.name
         self.kind = _KINDS[type(plan.front_end)]
@@ -87,7 +98,7 @@ class Service:
         self.supervisor = Supervisor(plan, self._adopt, self.metrics.restarts.inc)
         self.sleeper = Sleeper(self.supervisor, lambda: self.admitted, self._check_loaded)
         self.stats = EngineStats(self.supervisor)
-        self._model: Any = None  # The `Speaker` or `Writer` over the latest worker.
+        self._models: dict[Kind, Any] = {}  # The `Speaker`, `Writer` or `Painter` over the latest worker.
         self._jobs: set[Job[Any]] = set()
         self._lock = threading.Lock()
         self._stopping = False
@@ -140,6 +151,11 @@ class Service:
         """As `speaker`."""
         return self._model_of("text")
 
+    @property
+    def painter(self) -> CountingPainter:
+        """As `speaker`."""
+        return self._model_of("image")
+
     @cached_property
     def voices(self) -> Voices:
         """The saved voices. Its calls read the disk, so make them through `call` or `asyncio.to_thread`."""
@@ -148,9 +164,10 @@ class Service:
         return Voices(self.plan.settings.voices_dir)
 
     def check_kind(self, kind: Kind) -> None:
-        if kind != self.kind:
+        """An image model is a text model too."""
+        if kind != self.kind and (self.kind, kind) != ("image", "text"):
             message = (
-                f"{self.model_name} is a {self.kind} model, not a {kind} model; use {_ROUTES[self.kind]}"
+                f"{self.model_name} is {_NAMES[self.kind]}, not {_NAMES[kind]}; use {_ROUTES[self.kind]}"
             )
             raise ApiError(400, message, param="model", code="wrong_model_kind")
 
@@ -205,16 +222,18 @@ class Service:
         if isinstance(front_end, SpeechFrontEnd):
             from omnihal.speech.speaker import Speaker
 
-            self._model = Speaker(front_end, client, self.voices)
+            self._models["speech"] = Speaker(front_end, client, self.voices)
         else:
             from omnihal.text.writer import Writer
 
-            self._model = Writer(front_end, client)
+            self._models["text"] = Writer(front_end, client)
+        if isinstance(front_end, ImageFrontEnd):
+            self._models["image"] = CountingPainter(front_end, client)
 
     def _model_of(self, kind: Kind) -> Any:
         self.check_kind(kind)
         self._admit()
-        return self._model
+        return self._models[kind]
 
     def _check_loaded(self) -> None:
         if self.phase != "asleep":

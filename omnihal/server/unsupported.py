@@ -29,7 +29,20 @@ REQUEST: Neutral = {
     "verbosity": ("medium",),
     "add_special_tokens": (),
 }
-MESSAGE: Neutral = dict.fromkeys(("tool_calls", "function_call", "tool_call_id", "audio", "refusal"), ())
+MESSAGE: Neutral = dict.fromkeys(
+    ("tool_calls", "function_call", "tool_call_id", "audio", "refusal", "images"), ()
+)
+
+_NOT_DRAWN = """
+    mask mask_image markup reference_image negative_prompt system_prompt use_system_prompt lora lora_path
+    lora_scale svg frame_count frame_duration_ms previous_request_id encrypted_edit_state store strength
+    guidance_scale_2 flow_shift sigmas scheduler sampler_name layers resolution
+"""
+PICTURE: Neutral = {
+    **dict.fromkeys(_NOT_DRAWN.split(), (False,)),
+    "t_eps": (0.02,),
+    "generator_device": ("cpu",),
+}
 
 
 def refuse_unsupported(given: Mapping[str, object] | None, neutral: Neutral, where: str = "") -> None:

@@ -9,7 +9,7 @@ from fastapi import APIRouter, Response
 
 from omnihal.platforms.ops.selection import dtype_name
 from omnihal.runtime.errors import EngineError
-from omnihal.server.bodies import MIB
+from omnihal.server.bodies import MAX_JSON_BYTES, MIB
 from omnihal.server.errors import ApiError
 from omnihal.server.service import Served, Service
 from omnihal.server.speech.clips import MAX_BODY_BYTES
@@ -22,8 +22,9 @@ _FILES = {
 }
 _HEADERS = {
     "Content-Security-Policy": (
-        "default-src 'none'; script-src 'self'; style-src 'self'; img-src 'self'; connect-src 'self'; "
-        "base-uri 'none'; form-action 'none'; frame-ancestors 'none'; require-trusted-types-for 'script'"
+        "default-src 'none'; script-src 'self'; style-src 'self'; img-src 'self' blob:; "
+        "connect-src 'self'; base-uri 'none'; form-action 'none'; frame-ancestors 'none'; "
+        "require-trusted-types-for 'script'"
     ),
     "X-Content-Type-Options": "nosniff",
     "Cache-Control": "no-cache",
@@ -67,11 +68,16 @@ def _describe(service: Service) -> dict[str, Any]:
         "dtype": dtype_name(client.ready.dtype),
         "kernels": [asdict(use) for use in client.kernels()],
         "fallbacks": client.inspect().fallbacks,
-        "speech": _abilities(service) if service.kind == "speech" else None,
+        "speech": _speech_abilities(service) if service.kind == "speech" else None,
+        "image": _image_abilities(service) if service.kind == "image" else None,
     }
 
 
-def _abilities(service: Service) -> dict[str, Any]:
+def _image_abilities(service: Service) -> dict[str, Any]:
+    return {"defaults": service.options.image_defaults, "max_photo_bytes": MAX_JSON_BYTES * 3 // 4 - MIB}
+
+
+def _speech_abilities(service: Service) -> dict[str, Any]:
     speaker = service.speaker
     return {
         "task": speaker.task,

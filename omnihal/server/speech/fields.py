@@ -2,12 +2,13 @@
 
 from typing import Annotated, Any, Literal
 
-from pydantic import BaseModel, ConfigDict, Field, field_validator, model_validator
+from pydantic import Field, field_validator
 
 from omnihal.audio.encoding import FORMATS
 from omnihal.models.qwen3_tts.front_end import MAX_NOTE_CHARACTERS
 from omnihal.server.bodies import Items
 from omnihal.server.errors import ApiError
+from omnihal.server.schema import Schema, gather, without_nulls
 from omnihal.server.speech.names import is_stock_voice
 
 SAMPLE_RATES = (8000, 11025, 12000, 16000, 22050, 24000, 32000, 44100, 48000)  # mp3 and aac have them all.
@@ -21,22 +22,6 @@ _NOT_OFFERED = {
     "stage_params": "set temperature, top_k and top_p, which hold for every stage",
     **dict.fromkeys(("logprobs", "hidden_states"), "only the Python interface gives them"),
 }
-
-
-class Schema(BaseModel):
-    """Unknown fields are ignored, and null is the same as leaving a field out."""
-
-    model_config = ConfigDict(strict=True, allow_inf_nan=False)
-
-    @model_validator(mode="before")
-    @classmethod
-    def _read(cls, data: Any) -> Any:
-        return cls.gathered(_without_nulls(data)) if isinstance(data, dict) else data
-
-    @classmethod
-    def gathered(cls, data: dict[str, Any]) -> dict[str, Any]:
-        """With each value under its field's own name."""
-        return data
 
 
 class VoiceId(Schema):
@@ -88,12 +73,7 @@ class SpeechFields(Schema):
             raise ApiError(400, "extra_params must be an object", param="extra_params")
         known = [*SpeechFields.model_fields, *_NOT_OFFERED]
         others += [(f"extra_params.{name}", name, extra.get(name)) for name in known]
-        for other, name, value in others:
-            if value in (None, ""):
-                continue
-            if data.get(name, "") not in ("", value):
-                raise ApiError(400, f"{other} and {name} disagree; send one of them", param=other)
-            data[name] = value
+        data = gather(data, others)
         for name, reason in _NOT_OFFERED.items():
             if data.get(name):
                 raise ApiError(400, f"{name} is not supported: {reason}", param=name)
@@ -123,11 +103,7 @@ class SpeechFields(Schema):
 
 
 def _given(fields: SpeechFields) -> dict[str, Any]:
-    return _without_nulls({name: getattr(fields, name) for name in SpeechFields.model_fields})
-
-
-def _without_nulls(data: dict[str, Any]) -> dict[str, Any]:
-    return {name: value for name, value in data.items() if value is not None}
+    return without_nulls({name: getattr(fields, name) for name in SpeechFields.model_fields})
 
 
 def _from_references(references: object) -> list[tuple[str, str, object]]:

@@ -6,7 +6,8 @@ from pydantic import Field
 
 from omnihal.server.bodies import Items
 from omnihal.server.errors import ApiError
-from omnihal.server.speech.fields import Schema, SpeechFields
+from omnihal.server.schema import Schema
+from omnihal.server.speech.fields import SpeechFields
 
 SAMPLE_RATE = 24_000
 

@@ -3,20 +3,23 @@
 import reprlib
 from collections.abc import Iterator
 from functools import partial
-from typing import Annotated, Literal
+from typing import Annotated, Any
 
 from fastapi import APIRouter, Request, Response
 from pydantic import Field
 
+from omnihal.models.sensenova import MOST_IMAGES
 from omnihal.models.text import TextOptions
-from omnihal.server.bodies import Items
+from omnihal.server.bodies import MAX_JSON_BYTES, Items, body_limit
 from omnihal.server.errors import ApiError
 from omnihal.server.job import Run
-from omnihal.server.service import Served
-from omnihal.server.text.fields import Fields, Likeliest, TextBody
-from omnihal.server.text.reply import Json, Names, Usage, counted, reply
+from omnihal.server.photos import Photos
+from omnihal.server.service import Served, Service
+from omnihal.server.text.fields import Likeliest, TextBody
+from omnihal.server.text.messages import Message, Turn
+from omnihal.server.text.pictures import picture_choices, refuse_image_fields
+from omnihal.server.text.reply import Choice, Json, Names, Usage, counted, reply
 from omnihal.server.text.tokens import alternatives, finite, token_name
-from omnihal.server.unsupported import MESSAGE, refuse_unsupported
 from omnihal.text.results import TextChunk
 from omnihal.text.writer import Writer
 
@@ -24,32 +27,13 @@ router = APIRouter()
 
 MAX_MESSAGES = 10_000
 _NAMES = Names("chatcmpl", "chat.completion", "chat.completion.chunk")
-_ROLE = {"delta": {"role": "assistant", "content": ""}, "logprobs": None, "finish_reason": None}
 
 TokenCount = Annotated[int, Field(ge=1, lt=2**31)]
 
 
-class Part(Fields):
-    type: str
-    text: str | None = None
-
-
-class Message(Fields):
-    role: Literal["system", "developer", "user", "assistant"]
-    content: str | Items[Part] | None = None
-
-    def turn(self, where: str) -> dict[str, str]:
-        refuse_unsupported(self.model_extra, MESSAGE, f"{where}.")
-        content = self.content
-        if content is None and self.role != "assistant":
-            raise ApiError(400, f"{where} has no content", param=f"{where}.content")
-        if isinstance(content, list):
-            content = "\n".join(_text(part, f"{where}.content[{i}]") for i, part in enumerate(content))
-        return {"role": "system" if self.role == "developer" else self.role, "content": content or ""}
-
-
 class ChatBody(TextBody):
     messages: Annotated[Items[Message], Field(min_length=1, max_length=MAX_MESSAGES)]
+    modalities: Items[str] | None = None
     max_completion_tokens: TokenCount | None = None
     max_tokens: TokenCount | None = None
     logprobs: bool | None = None
@@ -57,32 +41,51 @@ class ChatBody(TextBody):
 
 
 @router.post("/v1/chat/completions")
+@body_limit(MAX_JSON_BYTES)
 async def chat(body: ChatBody, request: Request, service: Served) -> Response:
     service.check_kind("text")
     service.check_model(body.model)
     if body.top_logprobs and not body.logprobs:
         raise ApiError(400, "top_logprobs needs logprobs to be true", param="top_logprobs")
+    sees = service.kind == "image"
+    turns = [message.turn(f"messages[{i}]", sees) for i, message in enumerate(body.messages)]
+    if not _asks_for_picture(body.modalities or [], service):
+        return await reply(service, request, body, _NAMES, _text_choices(service, body, turns), _opening(""))
+    choices = picture_choices(service, body, turns)
+    return await reply(service, request, body, _NAMES, choices, _opening(None), keep_alive=True)
+
+
+def _asks_for_picture(modalities: list[str], service: Service) -> bool:
+    offered = ["text", "image"] if service.kind == "image" else ["text"]
+    if others := [each for each in modalities if each not in offered]:
+        message = f"modalities asks for {reprlib.repr(others[0])}, and this model gives: {', '.join(offered)}"
+        raise ApiError(400, message, param="modalities", code="unsupported_parameter")
+    return "image" in modalities
+
+
+def _opening(content: str | None) -> Json:
+    return {"delta": {"role": "assistant", "content": content}, "logprobs": None, "finish_reason": None}
+
+
+def _text_choices(service: Service, body: ChatBody, turns: list[Turn]) -> list[Choice]:
+    if service.kind == "image":
+        refuse_image_fields(body)
     each = body.options(
         max_tokens=body.max_completion_tokens or body.max_tokens,
         logprobs=(body.top_logprobs or 0) if body.logprobs else None,
     )
-    turns = [message.turn(f"messages[{i}]") for i, message in enumerate(body.messages)]
+    photos = Photos({param: url for turn in turns for param, url in turn.photos.items()}, service.options)
+    if len(photos.sources) > MOST_IMAGES:
+        raise ApiError(400, f"a chat may hold at most {MOST_IMAGES} images; send fewer", param="messages")
     writer, streamed = service.writer, bool(body.stream)
 
     def choice(options: TextOptions, run: Run, usage: Usage) -> Iterator[Json]:
-        chunks = counted(writer.stream(turns, options, streamed, run.cancellation), run, usage)
+        with photos.opened(run.cancellation) as files:
+            messages: Any = [turn.message(files) for turn in turns]
+            chunks = counted(writer.stream(messages, options, streamed, run.cancellation), run, usage)
         return _deltas(writer, chunks) if streamed else (_whole(writer, chunk) for chunk in chunks)
 
-    return await reply(service, request, body, _NAMES, [partial(choice, options) for options in each], _ROLE)
-
-
-def _text(part: Part, where: str) -> str:
-    if part.type != "text":
-        message = f"{where} is of type {reprlib.repr(part.type)}, and this model reads only text"
-        raise ApiError(400, message, param=where, code="unsupported_parameter")
-    if part.text is None:
-        raise ApiError(400, f"{where} has no text", param=f"{where}.text")
-    return part.text
+    return [partial(choice, options) for options in each]
 
 
 def _whole(writer: Writer, chunk: TextChunk) -> Json:

@@ -53,6 +53,7 @@ async def reply(
     names: Names,
     choices: Sequence[Choice],
     first: Json | None = None,
+    keep_alive: bool = False,
 ) -> Response:
     """The `n` choices of a prompt are next to each other. A stream opens with `first` for each choice."""
     head = {
@@ -102,4 +103,5 @@ async def reply(
         on_error=lambda error: event({"error": error.body()}),
         ending=ending,
         opening=b"".join(openings),
+        keep_alive=keep_alive,
     )

@@ -22,6 +22,12 @@ def test_the_strings_of_serve_run_mean_what_typed_values_do():
     assert parsed.options.voice_aliases == {"alloy": "ryan", "ash": "aiden"}
 
 
+def test_replicas_take_image_defaults_and_do_not_sleep():
+    options = Arguments.parse({"model": "m", "steps": "8", "cfg_scale": "1", "size": "1024x768"}).options
+    assert options.image_defaults == {"steps": 8, "cfg_scale": 1, "size": (1024, 768)}
+    assert not options.may_sleep
+
+
 def test_the_key_may_come_from_the_environment(monkeypatch):
     monkeypatch.setenv("OMNIHAL_API_KEY", "secret")
     assert Arguments.parse({"model": "m"}).options.api_key == "secret"
@@ -34,6 +40,7 @@ def test_the_key_may_come_from_the_environment(monkeypatch):
         ({"replicas": 2}, "unknown argument 'replicas'.*num_replicas"),
         ({"num_replicas": "0"}, "num_replicas"),
         ({"num_gpus": "many"}, "num_gpus"),
+        ({"num_gpus": 2, "tensor_parallel": 2, "cfg_parallel": 2}, "set num_gpus=4"),
         ({"resources": "musa"}, "resources"),
         ({"max_batch": "-1"}, "max_batch"),
         ({"max_queued_requests": -1}, "max_queued_requests"),

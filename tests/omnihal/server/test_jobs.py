@@ -58,6 +58,28 @@ def test_a_failure_in_mid_stream_never_looks_like_the_end(on_error):
     assert (body, finished) == ((b"part the device failed", True) if on_error else (b"part ", False))
 
 
+def test_a_long_silence_is_filled_with_comments_and_is_no_stall(monkeypatch):
+    monkeypatch.setattr("omnihal.server.responses.KEEP_ALIVE_SECONDS", 0.01)
+    sent, heard = [], threading.Event()
+
+    def work(run):
+        yield b""
+        heard.wait(60)
+        yield b"picture"
+
+    async def send(message):
+        sent.append(message.get("body", b""))
+        if sent.count(b": working\n\n") == 3:
+            heard.set()
+
+    async def main():
+        response = JobResponse(begin(work, stall_seconds=0.001)[0], "text/event-stream", keep_alive=True)
+        await response({}, asyncio.Event().wait, send)
+
+    asyncio.run(main())
+    assert heard.is_set() and b"picture" in sent
+
+
 def test_any_work_can_refuse_before_the_first_item():
     def refuse(run):
         raise InvalidRequest("seed must be an integer")

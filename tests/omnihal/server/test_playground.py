@@ -10,6 +10,7 @@ from itertools import pairwise
 import pytest
 
 from omnihal.models.text.sizes import SIZES
+from tests.image_cases import DATA
 from tests.speech_cases import SHORT_CLIP
 
 playwright = pytest.importorskip("playwright.sync_api")
@@ -21,6 +22,7 @@ pytestmark = pytest.mark.browser
 expect = playwright.expect
 
 SPEECH, CHAT, INFO = "**/v1/audio/speech", "**/v1/chat/completions", "**/playground/info"
+IMAGES, PHOTO = "**/v1/images/*", DATA / "inputs" / "a.png"
 MARKUP = "<img src=x onerror=alert(1)><b>bold</b> &amp;"
 NOTE_STARTS = """
     window.starts = [];
@@ -223,3 +225,67 @@ def test_chat_keeps_its_turns_as_text_and_loses_no_draft(page, chat_server):
     expect(page.get_by_role("alert")).to_have_text("The reply ended early.")
     expect(turns).to_have_text(["Still there?", MARKUP])
     assert len(request.value.post_data_json["messages"]) == 1
+
+
+def test_a_picture_is_drawn_downloaded_edited_and_stopped(page, image_server):
+    bodies = bound(page, IMAGES)
+    page.goto(image_server.url)
+    page.get_by_role("textbox", name="Prompt").fill("Draw a small house beside a boat.")
+    for label, value in {"Size": "64x96", "Steps": "6", "Guidance": "4", "Seed": "5"}.items():
+        page.get_by_label(label, exact=True).fill(value)
+    page.get_by_label("Think").check()
+    press(page, "Draw")
+    expect(page.get_by_role("status")).to_have_text("Done")
+    plain = {
+        "prompt": bodies[0]["prompt"],
+        "size": "64x96",
+        "steps": 6,
+        "cfg_scale": 4,
+        "seed": 5,
+        "think": True,
+    }
+    (drawn,) = image_server.http.post("/v1/images/generations", json=plain).json()["data"]
+    with page.expect_download() as download:
+        press(page, "Download")
+    assert download.value.path().read_bytes() == base64.b64decode(drawn["b64_json"])
+    expect(page.get_by_alt_text("The picture")).to_have_js_property("naturalHeight", 96)
+    expect(page.get_by_role("note")).to_have_text(drawn["thought"])
+    expect(figure(page, "First preview")).to_have_text(re.compile(r"\d m?s$"))
+
+    page.get_by_label("Think").uncheck()
+    press(page, "Edit it")
+    page.locator("#to-edit input").set_input_files(PHOTO)
+    press(page, "Draw")
+    expect(page.get_by_role("note")).to_be_hidden()
+    expect(page.get_by_role("status")).to_have_text("Done")
+    sent = [base64.b64decode(each["image_url"].partition(",")[2]) for each in bodies[1]["images"]]
+    assert sent == [base64.b64decode(drawn["b64_json"]), PHOTO.read_bytes()]
+
+    press(page, "Remove picture-5.png")
+    bound(page, IMAGES, steps=1000, size="256x256", partial_images=16, cfg_scale=1)
+    press(page, "Draw")
+    expect(page.get_by_alt_text("A preview")).to_be_visible()
+    press(page, "Stop")
+    expect(page.get_by_role("status")).to_have_text("Stopped")
+    expect(page.get_by_role("button", name="Download")).to_be_disabled()
+    image_server.wait_idle()
+
+
+def test_a_photo_is_attached_in_chat_and_kept_if_the_request_fails(page, image_server):
+    page.route(CHAT, lambda route: route.fulfill(status=429))
+    page.goto(image_server.url)
+    page.get_by_role("tab", name="Image").press("ArrowRight")
+    with page.expect_file_chooser() as chooser:
+        press(page, "Attach a photo")
+    chooser.value.set_files(PHOTO)
+    page.get_by_label("Message").fill("What is this?")
+    press(page, "Send")
+    expect(page.get_by_role("alert")).to_contain_text("busy")
+    bodies = bound(page, CHAT, max_tokens=3, temperature=0, ignore_eos=True)
+    press(page, "Send")
+    expect(figure(page, "Reply tokens")).to_have_text("3")
+    photo, text = bodies[0]["messages"][0]["content"]
+    assert base64.b64decode(photo["image_url"]["url"].partition(",")[2]) == PHOTO.read_bytes()
+    assert text == {"type": "text", "text": "What is this?"}
+    expect(page.get_by_role("article").get_by_alt_text("a.png")).to_be_visible()
+    expect(page.get_by_role("button", name="Remove a.png")).to_have_count(0)

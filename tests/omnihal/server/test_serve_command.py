@@ -6,6 +6,7 @@ pytest.importorskip("fastapi")
 
 from omnihal.cli import run
 from omnihal.server import hosting
+from tests.image_cases import CASES, DATA, TINY
 from tests.speech_cases import CUSTOM_VOICE
 
 COMMAND = ["serve", str(CUSTOM_VOICE), "--device", "cpu", "--port", "0"]
@@ -34,11 +35,27 @@ def test_the_peers_flags_are_aliases(hosted, monkeypatch):
     assert service.options.voice_aliases == {"alloy": "ryan"}
 
 
+def test_the_peers_flags_for_ranks_and_adapters_become_settings(hosted):
+    lora = str(DATA / CASES["t2i_lora_8step"]["lora"])
+    flags = ["--tensor-parallel-size", "2", "--cfg-parallel-size", "3", "--lora-path", lora]
+    assert run(["serve", str(TINY), *COMMAND[2:], *flags, "--enable-sleep-mode", "--steps", "8"]) == 0
+    settings = hosted[0].plan.settings
+    assert (settings.tensor_parallel, settings.cfg_parallel, settings.lora) == (2, 3, lora)
+    assert hosted[0].options.image_defaults == {"steps": 8}
+
+
+def test_a_bad_default_for_images_is_refused_at_the_start(hosted, capsys):
+    assert run(["serve", str(TINY), *COMMAND[2:], "--size", "100x100"]) == 2
+    assert "multiples of 32" in capsys.readouterr().err
+
+
 @pytest.mark.parametrize(
     ("flags", "cause"),
     [
         (["--max-num-seqs", "2", "--max-batch", "3"], "conflicts with --max-batch 3"),
-        (["--tensor-parallel-size", "2"], "only 1"),
+        (["--lora-path", "one", "--lora", "other"], "conflicts with --lora other"),
+        (["--steps", "8"], "draw"),
+        (["--size", "big"], "WIDTHxHEIGHT"),
         (["--voice-alias", "alloy"], "NAME=VOICE"),
         (["--voice-alias", "alloy=ryna"], "'ryna'; choose from"),
         (["--allowed-media-domain", "https://clips.example"], "host name"),

@@ -158,6 +158,7 @@ def test_prompts_may_be_ids_or_lists_and_may_stream(complete):
         ({"logit_bias": {"1": 5}}, "logit_bias"),
         ({"frequency_penalty": 0.5}, "frequency_penalty"),
         ({"modalities": ["text", "audio"]}, "modalities"),
+        ({"modalities": ["image"]}, "modalities"),
         ({"store": True}, "store"),
         ({"min_p": 0.1}, "min_p"),
         ({"top_logprobs": 2}, "top_logprobs"),

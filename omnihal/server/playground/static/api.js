@@ -50,7 +50,8 @@ export async function* events(response) {
   for (;;) {
     const { value, done } = await reader.read().catch(lost);
     if (done) return;
-    const lines = (pending + value).split("\n");
+    const lines = value.split("\n"); // A picture's line comes in many pieces, and is searched only once.
+    lines[0] = pending + lines[0];
     pending = lines.pop();
     for (const line of lines) {
       if (!line.startsWith("data: {")) continue;

@@ -1,30 +1,37 @@
 import { call, events } from "./api.js";
-import { byId, duration, element, showFigures } from "./dom.js";
+import { byId, duration, element, numberIn, showFigures } from "./dom.js";
+import { dataUrls, Photos, thumbnail } from "./photos.js";
 import { Runner } from "./runner.js";
 
 const NO_FIGURES = { "First token": null, "Tokens a second": null, "Prompt tokens": null, "Reply tokens": null };
 
-export function startChat(model, after) {
+/** `sight` is null for a model that reads only text. */
+export function startChat(model, sight, after) {
   const form = byId("chat");
   const runner = new Runner(form, after);
   const log = byId("turns");
   const draft = byId("message");
+  const photos = sight && new Photos(byId("attached"), sight);
   let history = [];
 
-  function addTurn(role, text) {
-    const turn = element("article", { className: role, dir: "auto", textContent: text });
+  function addTurn(role, text, files = []) {
+    const turn = element("article", { className: role, dir: "auto" });
+    if (files.length) turn.append(element("div", {}, ...files.map(thumbnail)));
+    if (text) turn.append(text);
     turn.setAttribute("aria-label", role === "user" ? "You" : "The model");
     log.append(turn);
     log.scrollTop = log.scrollHeight;
     return turn;
   }
 
-  async function stream(messages, answer, signal) {
+  async function stream(turns, answer, signal) {
+    photos?.check(turns.flatMap((turn) => turn.files ?? []));
+    const messages = await Promise.all(turns.map(message));
     const sent = performance.now();
     const figures = { ...NO_FIGURES };
     let first = null;
     let reason = null;
-    showFigures(figures);
+    showFigures(form, figures);
     for await (const event of events(await call("v1/chat/completions", request(model, messages), signal))) {
       const [choice] = event.choices;
       reason ??= choice?.finish_reason;
@@ -43,7 +50,7 @@ export function startChat(model, after) {
         figures["Prompt tokens"] = String(prompt_tokens);
         figures["Reply tokens"] = String(completion_tokens);
       }
-      showFigures(figures);
+      showFigures(form, figures);
     }
     if (!reason) throw new Error("The reply ended early.");
     return reason === "length" ? "Cut off at the length limit" : "Done";
@@ -51,10 +58,11 @@ export function startChat(model, after) {
 
   async function send(signal) {
     const turns = history; // New chat replaces the array, and this turn must not enter the new one.
-    const asked = { role: "user", content: draft.value };
-    const question = addTurn("user", asked.content);
+    const asked = { role: "user", content: draft.value, files: photos?.files };
+    const question = addTurn("user", asked.content, asked.files);
     const answer = addTurn("assistant", "");
     draft.value = "";
+    photos?.set([]);
     runner.say("Waiting for the first token…");
     log.setAttribute("aria-busy", true); // A screen reader then reads the reply whole.
     try {
@@ -67,6 +75,7 @@ export function startChat(model, after) {
         question.remove();
         answer.remove();
         draft.value = [asked.content, draft.value].filter(Boolean).join("\n");
+        photos?.set([...asked.files, ...photos.files]);
       }
     }
   }
@@ -90,18 +99,23 @@ export function startChat(model, after) {
     runner.say("");
     draft.focus();
   });
-  showFigures(NO_FIGURES);
   form.hidden = false;
+  showFigures(form, NO_FIGURES);
+}
+
+async function message({ role, content, files }) {
+  if (!files?.length) return { role, content };
+  const images = (await dataUrls(files)).map((url) => ({ type: "image_url", image_url: { url } }));
+  return { role, content: [...images, { type: "text", text: content }] };
 }
 
 function request(model, turns) {
-  const number = (id) => (byId(id).value ? byId(id).valueAsNumber : undefined);
   const system = byId("system").value.trim();
   return {
     model,
     messages: system ? [{ role: "system", content: system }, ...turns] : turns,
-    temperature: number("temperature"),
-    max_tokens: number("max-tokens"),
+    temperature: numberIn("temperature"),
+    max_tokens: numberIn("max-tokens"),
     stream: true,
     stream_options: { include_usage: true },
   };

@@ -1,7 +1,9 @@
 import { call, hasKey, setKey } from "./api.js";
 import { startChat } from "./chat.js";
 import { byId, element } from "./dom.js";
+import { startImage } from "./image.js";
 import { startSpeech } from "./speech.js";
+import { startTabs } from "./tabs.js";
 
 const RETRY_MS = 1000;
 let started = false;
@@ -40,6 +42,14 @@ function afterRequest(error) {
   else if (!error) readInfo().then(showEngine, () => {});
 }
 
+function start({ model, speech, image }) {
+  if (speech) startSpeech(speech, afterRequest);
+  else startChat(model, image, afterRequest);
+  if (!image) return;
+  startImage(image, afterRequest);
+  startTabs();
+}
+
 async function connect() {
   let info;
   try {
@@ -54,10 +64,9 @@ async function connect() {
   const unlocked = !byId("unlock").hidden;
   showEngine(info);
   show("workspace");
-  if (!started && info.speech) startSpeech(info.speech, afterRequest);
-  else if (!started) startChat(info.model, afterRequest);
+  if (!started) start(info);
   started = true;
-  if (unlocked) byId(info.speech ? "text" : "message").focus();
+  if (unlocked) document.querySelector("#workspace form:not([hidden]) textarea").focus();
 }
 
 byId("unlock").addEventListener("submit", (event) => {

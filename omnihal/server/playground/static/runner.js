@@ -1,4 +1,4 @@
-// What the speech and chat forms share: one request at a time, Stop, a status and a problem.
+// What the forms share: one request at a time, Stop, a status and a problem.
 
 export class Runner {
   #controller = null;
@@ -12,7 +12,7 @@ export class Runner {
     this.problem = form.querySelector("[role=alert]");
     this.stopButton.addEventListener("click", () => this.stop());
     document.addEventListener("keydown", (event) => {
-      if (event.key === "Escape" && !event.isComposing) this.stop();
+      if (event.key === "Escape" && !event.isComposing && !form.hidden) this.stop();
     });
   }
 

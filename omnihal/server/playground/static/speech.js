@@ -1,5 +1,5 @@
 import { call, events } from "./api.js";
-import { byId, duration, element, showFigures } from "./dom.js";
+import { byId, dataUrl, decoded, download, duration, showFigures } from "./dom.js";
 import { Player } from "./player.js";
 import { Recording } from "./recording.js";
 import { Runner } from "./runner.js";
@@ -45,21 +45,21 @@ export function startSpeech(abilities, after) {
     const response = await call("v1/audio/speech", body, signal);
     recording = new Recording(abilities.sample_rate);
     byId("download").disabled = true;
-    showFigures(NO_FIGURES);
+    showFigures(form, NO_FIGURES);
     let first = null;
     for await (const event of events(response)) {
       if (event.type === "speech.audio.done") {
         byId("download").disabled = !recording.length;
         return event.finish_reason === "length" ? "Cut off at the length limit" : "Done";
       }
-      const samples = new Int16Array(Uint8Array.from(atob(event.audio), (c) => c.charCodeAt(0)).buffer);
+      const samples = new Int16Array(decoded(event.audio).buffer);
       if (!samples.length) continue;
       const elapsed = performance.now() - sent;
       first ??= elapsed;
       player.add(samples);
       recording.add(samples);
       runner.say("Playing…");
-      showFigures({
+      showFigures(form, {
         "First audio": duration(first),
         Length: `${recording.seconds.toFixed(2)} s`,
         "Times real time": ((recording.seconds * 1000) / elapsed).toFixed(1),
@@ -84,19 +84,15 @@ export function startSpeech(abilities, after) {
     });
     runner.stopButton.focus();
   });
-  byId("download").addEventListener("click", () => {
-    const href = URL.createObjectURL(recording.wav());
-    element("a", { href, download: "speech.wav" }).click();
-    setTimeout(() => URL.revokeObjectURL(href), 60_000);
-  });
+  byId("download").addEventListener("click", () => download(recording.wav(), "speech.wav"));
   byId("speed").addEventListener("input", ({ target }) => {
     byId("speed-shown").textContent = `${target.valueAsNumber.toFixed(2)}×`;
   });
   new ResizeObserver(draw).observe(byId("waveform"));
   matchMedia("(prefers-color-scheme: dark)").addEventListener("change", draw);
   offerFields(abilities);
-  showFigures(NO_FIGURES);
   form.hidden = false;
+  showFigures(form, NO_FIGURES);
 }
 
 function offerFields({ task, voices, languages, takes_instructions }) {
@@ -140,13 +136,4 @@ async function request({ max_clip_bytes }) {
   }
   const transcript = given("transcript");
   return { ...body, ref_audio: await dataUrl(clip), ref_text: transcript, x_vector_only_mode: !transcript };
-}
-
-function dataUrl(file) {
-  return new Promise((resolve, reject) => {
-    const reader = new FileReader();
-    reader.onload = () => resolve(reader.result);
-    reader.onerror = () => reject(new Error("The clip cannot be read. Choose it again."));
-    reader.readAsDataURL(file);
-  });
 }
