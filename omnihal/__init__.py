@@ -1,12 +1,13 @@
-"""Speech and text inference on any accelerator. Start with `omnihal.load`."""
+"""Speech, text and image inference on any accelerator. Start with `omnihal.load`."""
 
 import importlib
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
+    from omnihal.image.results import Picture, PictureChunk
     from omnihal.model import Model, load
     from omnihal.platforms.errors import DeviceUnavailable, Error
-    from omnihal.runtime.errors import CheckpointError, InvalidRequest, NonFiniteLogits
+    from omnihal.runtime.errors import Asleep, CheckpointError, InvalidRequest, NonFiniteLogits
     from omnihal.runtime.messages import Stats
     from omnihal.speech.results import Speech, SpeechChunk
     from omnihal.speech.voices import Voice, Voices
@@ -15,6 +16,7 @@ if TYPE_CHECKING:
 __version__ = "0.1.0"
 
 __all__ = [
+    "Asleep",
     "CheckpointError",
     "DeviceUnavailable",
     "Error",
@@ -22,6 +24,8 @@ __all__ = [
     "Logprobs",
     "Model",
     "NonFiniteLogits",
+    "Picture",
+    "PictureChunk",
     "Speech",
     "SpeechChunk",
     "Stats",
@@ -34,12 +38,13 @@ __all__ = [
 
 # Each name is imported when it is first used, so that the command line starts without torch.
 _HOMES = {
+    "omnihal.image.results": ("Picture", "PictureChunk"),
     "omnihal.model": ("Model", "load"),
     "omnihal.platforms.errors": ("DeviceUnavailable", "Error"),
     "omnihal.speech.results": ("Speech", "SpeechChunk"),
     "omnihal.speech.voices": ("Voice", "Voices"),
     "omnihal.text.results": ("Logprobs", "Text", "TextChunk"),
-    "omnihal.runtime.errors": ("CheckpointError", "InvalidRequest", "NonFiniteLogits"),
+    "omnihal.runtime.errors": ("Asleep", "CheckpointError", "InvalidRequest", "NonFiniteLogits"),
     "omnihal.runtime.messages": ("Stats",),
 }
 

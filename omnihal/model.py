@@ -6,8 +6,11 @@ import os
 from collections.abc import Generator
 from typing import TYPE_CHECKING, Any
 
-from omnihal.models.families import ONLY_SPEAKS, ONLY_WRITES
+from omnihal.image.painter import Painter
+from omnihal.image.results import Picture, PictureChunk
+from omnihal.models.families import ONLY_WRITES, as_painter, as_writer
 from omnihal.models.qwen3_tts import SpeechFrontEnd, SpeechOptions
+from omnihal.models.sensenova import ImageOptions
 from omnihal.models.text import Prompt, TextOptions
 from omnihal.plan import Plan
 from omnihal.platforms.ops.selection import dtype_name
@@ -39,11 +42,8 @@ class Model:
         """Use `omnihal.load`."""
         front_end, voices = plan.front_end, Voices(plan.settings.voices_dir)
         client = self._client = plan.start()
-        self._runner = (
-            Speaker(front_end, client, voices)
-            if isinstance(front_end, SpeechFrontEnd)
-            else Writer(front_end, client)
-        )
+        self._front_end = front_end
+        self._speaking = Speaker(front_end, client, voices) if isinstance(front_end, SpeechFrontEnd) else None
         self.device = client.ready.platform.name
         self.simulated = client.ready.platform.simulated
         self.dtype = dtype_name(client.ready.dtype)
@@ -66,6 +66,19 @@ class Model:
         """Compiles and captures now all that a request can need. Otherwise each happens at its first use."""
         self._client.inspect(warm_up=True)
 
+    def sleep(self, level: int = 1) -> None:
+        """Frees the device once running calls end. Level 1 moves the weights to the host; 2 drops them."""
+        self._client.sleep(level)
+
+    def wake(self) -> None:
+        """Returns once the model serves again."""
+        self._client.wake()
+
+    @property
+    def asleep(self) -> bool:
+        """While it is, requests raise `Asleep`."""
+        return self._client.asleep
+
     def generate(self, prompt: Prompt, **options: Unpack[TextOptions]) -> Text:
         """`prompt` is one user turn, a list of chat messages, or a list of token ids."""
         return self._writer.write(prompt, options)
@@ -80,7 +93,17 @@ class Model:
     def stream_speech(
         self, text: SpeechText, **options: Unpack[SpeechOptions]
     ) -> Generator[SpeechChunk, None, None]:
+        self._client.check_awake()
         return self._speaker.stream(text, options, streamed=True)
+
+    def image(self, prompt: str, **options: Unpack[ImageOptions]) -> Picture:
+        """Draws `prompt` or, given `images`, edits them as it says."""
+        return self._painter.paint(prompt, options)
+
+    def stream_image(
+        self, prompt: str, **options: Unpack[ImageOptions]
+    ) -> Generator[PictureChunk, None, None]:
+        return self._painter.stream(prompt, options)
 
     @property
     def voices(self) -> tuple[str, ...]:
@@ -97,12 +120,14 @@ class Model:
 
     @property
     def _writer(self) -> Writer:
-        if not isinstance(self._runner, Writer):
-            raise InvalidRequest(ONLY_SPEAKS)
-        return self._runner
+        return Writer(as_writer(self._front_end), self._client)
+
+    @property
+    def _painter(self) -> Painter:
+        return Painter(as_painter(self._front_end), self._client)
 
     @property
     def _speaker(self) -> Speaker:
-        if not isinstance(self._runner, Speaker):
+        if self._speaking is None:
             raise InvalidRequest(ONLY_WRITES)
-        return self._runner
+        return self._speaking

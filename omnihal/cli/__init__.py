@@ -12,6 +12,7 @@ from omnihal.cli.bench import bench
 from omnihal.cli.check import check
 from omnihal.cli.flags import expand_groups
 from omnihal.cli.generate import generate
+from omnihal.cli.image import image
 from omnihal.cli.platforms import platforms
 from omnihal.cli.port import port
 from omnihal.cli.serve import serve
@@ -21,7 +22,7 @@ from omnihal.cli.voices import voices
 MISTAKE, FAILURE, INTERRUPTED = 2, 1, 130
 
 app = typer.Typer(add_completion=False, pretty_exceptions_enable=False, rich_markup_mode=None)
-for command in (generate, speak, serve, platforms, check, port, bench):
+for command in (generate, speak, image, serve, platforms, check, port, bench):
     app.command()(expand_groups(command))
 app.add_typer(voices)
 
@@ -31,7 +32,7 @@ def _program(
     context: typer.Context,
     version: Annotated[bool, typer.Option("--version", help="Print the version.")] = False,
 ) -> None:
-    """Speech and text inference on any accelerator."""
+    """Speech, text and image inference on any accelerator."""
     if version:
         print(f"omnihal {omnihal.__version__}")
         raise typer.Exit

@@ -19,6 +19,9 @@ def generate(
     prompt: Annotated[str, typer.Argument(help="One user turn.")],
     load: LoadFlags,
     sampling: SamplingFlags,
+    images: Annotated[
+        list[str] | None, typer.Option("--image", metavar="PATH", help="A photo to ask about. Repeatable.")
+    ] = None,
     max_tokens: Annotated[int | None, typer.Option(help="The most tokens to write.")] = None,
     stop: Annotated[list[str] | None, typer.Option(help="End before this text. Repeatable.")] = None,
     json_schema: Annotated[str | None, typer.Option(help="A schema for the reply: JSON, or a file.")] = None,
@@ -29,7 +32,13 @@ def generate(
     from omnihal.models.families import as_writer
 
     plan = load.plan(model)
-    options: Any = {"max_tokens": max_tokens, "stop": stop, "regex": regex, **asdict(sampling)}
+    options: Any = {
+        "images": images,
+        "max_tokens": max_tokens,
+        "stop": stop,
+        "regex": regex,
+        **asdict(sampling),
+    }
     if json_schema is not None:
         is_json = json_schema.lstrip().startswith("{")
         options["json_schema"] = json_schema if is_json else read_text(None, Path(json_schema))

@@ -1,14 +1,22 @@
-"""A line of progress on standard error, shown only on a terminal."""
+"""What a command says on standard error. Its line of progress is shown only on a terminal."""
 
 import logging
 import sys
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from typing import TYPE_CHECKING
 
 from rich.console import Console
 from rich.text import Text
 
+if TYPE_CHECKING:
+    from omnihal.model import Model
+
 FIRST_STEP = "Starting (kernels compile at their first use)"
+
+
+def where(model: "Model") -> str:
+    return f"simulated {model.device}" if model.simulated else model.device
 
 
 @contextmanager

@@ -8,7 +8,7 @@ from typing import Annotated, Any
 from typer import Argument, Option
 
 from omnihal.cli.flags import LoadFlags, ModelArgument, SamplingFlags
-from omnihal.cli.progress import FIRST_STEP, progress
+from omnihal.cli.progress import FIRST_STEP, progress, where
 from omnihal.cli.text_input import read_text
 
 
@@ -59,6 +59,5 @@ def speak(
                 seconds += len(chunk.audio) / chunk.sample_rate
                 share = f", {chunk.characters / len(text):.0%} of the text" if chunk.characters else ""
                 show(f"Spoken {seconds:.1f} s{share}")
-    device = f"simulated {loaded.device}" if loaded.simulated else loaded.device
     cut = "; stopped at the length limit" if chunk.finish_reason == "length" else ""
-    print(f"omnihal: wrote {seconds:.2f} s to {output} on {device}{cut}", file=sys.stderr)
+    print(f"omnihal: wrote {seconds:.2f} s to {output} on {where(loaded)}{cut}", file=sys.stderr)

@@ -1,20 +1,15 @@
 """Runs image requests, and turns the engine's progress into pictures."""
 
-from __future__ import annotations
-
 from collections import deque
 from collections.abc import Generator
 from contextlib import closing
-from typing import TYPE_CHECKING
 
 from omnihal.image.encoding import to_image
 from omnihal.image.results import Picture, PictureChunk
+from omnihal.models.sensenova import ImageFrontEnd, ImageOptions
 from omnihal.runtime.cancellation import Cancellation
 from omnihal.runtime.client import Client
-
-if TYPE_CHECKING:
-    from omnihal.models.sensenova import ImageFrontEnd, ImageOptions
-    from omnihal.runtime.messages import Refinement
+from omnihal.runtime.refinement import Refinement
 
 
 class Painter:
@@ -30,23 +25,23 @@ class Painter:
         self, prompt: str, options: ImageOptions, cancellation: Cancellation | None = None
     ) -> Generator[PictureChunk, None, None]:
         """Checks its arguments at once, and starts at the first `next`."""
+        self._client.check_awake()
         refinement = self._front_end.drawing(prompt, options, self._client.ready.limits)
-        return self._chunks(refinement, bool(options.get("think")), cancellation)
+        return self._chunks(refinement, cancellation)
 
     def _chunks(
-        self, refinement: Refinement, thinks: bool, cancellation: Cancellation | None
+        self, refinement: Refinement, cancellation: Cancellation | None
     ) -> Generator[PictureChunk, None, None]:
         detokenizer, pieces, steps = self._front_end.thought_text(), [], len(refinement.steps)
         with closing(self._client.refine(refinement, cancellation)) as reports:
             for progress in reports:
-                thinking, sample = progress.stage == "think", progress.sample
-                pieces.append(detokenizer.add(progress.ids if thinking else [], not thinking))
+                pieces.append(detokenizer.add(progress.ids, last=progress.stage != "think"))
                 if progress.done:
                     break
-                step = progress.step if progress.stage == "denoise" else 0
-                preview = None if sample is None else to_image(sample)
-                yield PictureChunk(progress.stage, step, steps, pieces[-1], preview, None)
-        assert sample is not None
-        thought = "".join(pieces) if thinks else None
-        picture = Picture(to_image(sample), sample, thought, refinement.seed, len(refinement.prefixes[0]))
+                preview = None if progress.sample is None else to_image(progress.sample)
+                yield PictureChunk(progress.stage, progress.step, steps, pieces[-1], preview, None)
+        # The request has ended before the caller, who may be slow, gets the last chunk.
+        pixels, thought = progress.sample, "".join(pieces) if refinement.thought else None
+        assert pixels is not None
+        picture = Picture(to_image(pixels), pixels, thought, refinement.seed, len(refinement.prefixes[0]))
         yield PictureChunk("denoise", steps, steps, pieces[-1], None, picture)

@@ -13,6 +13,7 @@ from omnihal.runtime.cancellation import Cancellation
 from omnihal.runtime.client import Client
 from omnihal.runtime.messages import Output, Request
 from omnihal.text.results import Text, TextChunk
+from omnihal.text.stripping import StrippingStopStrings
 
 
 class Writer:
@@ -27,15 +28,16 @@ class Writer:
         self, prompt: Prompt, options: TextOptions, streamed: bool, cancellation: Cancellation | None = None
     ) -> Generator[TextChunk, None, None]:
         """Checks its arguments at once, and starts at the first `next`. One chunk, unless `streamed`."""
+        self._client.check_awake()
         request = self._front_end.request(prompt, options, self._client.ready.limits.max_context, streamed)
         stops = read_stops(options.get("stop"))
         if stops:  # They are found here, so each token must come as it is drawn.
             request = replace(request, streamed=True)
-        continues = not isinstance(
-            prompt[0], str | Mapping
-        )  # Token ids, so a leading space is the reply's own.
-        detokenizer = self._front_end.detokenizer(verbatim=continues or request.grammar is not None)
-        return self._chunks(request, detokenizer, StopStrings(stops), streamed, cancellation)
+        # After token ids, or under a constraint, spaces at the ends are the reply's own.
+        verbatim = not isinstance(prompt[0], str | Mapping) or request.grammar is not None
+        strips = self._front_end.strips_replies and not verbatim
+        ending = StrippingStopStrings(stops) if strips else StopStrings(stops)
+        return self._chunks(request, self._front_end.detokenizer(verbatim), ending, streamed, cancellation)
 
     def encode(self, text: str) -> list[int]:
         """A prompt with no chat template around it. Special tokens typed in it stay text."""
