@@ -39,7 +39,7 @@ class IterativeSteps:
     ) -> tuple[Tensor, Tensor | None]:
         """The next sample, and a preview if the step has one. The ranks take the step's branches in turn."""
         mine = range(self._group.rank, len(step.branches), self._group.size)
-        predictions = sample.new_zeros(len(step.branches), *sample.shape)
+        predictions = torch.zeros(len(step.branches), *sample.shape, dtype=sample.dtype, device=sample.device)
         if mine:
             x = self.model.embed(sample, step.settings)
             hidden = self._forward(lease, x, [branches[step.branches[i]] for i in mine], self._caches)
@@ -63,7 +63,8 @@ class IterativeSteps:
         self.run(lease, lease.send(np.zeros(shape, np.float32)), step, [self._blank_branch(1)])
 
     def _run_blank(self, rows: int, count: int, lease: Lease) -> None:
-        x = self._caches[0].keys.new_zeros(rows, self.model.shape.hidden)
+        like = self._caches[0].keys
+        x = torch.zeros(rows, self.model.shape.hidden, dtype=like.dtype, device=like.device)
         self._forward(lease, x, [self._blank_branch(rows)] * count, self._caches[:1])
 
     def _forward(

@@ -56,6 +56,7 @@ class _NumberEmbedding:
 
 class Denoiser:
     most_branches = 3
+    example: tuple[tuple[int, ...], Pass]
 
     def __init__(self, config: DenoiserConfig, weights: Weights, ops: OpTable) -> None:
         hidden, own = config.stack.width, weights / "fm_modules"

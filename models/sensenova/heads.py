@@ -1,5 +1,6 @@
 """Rows to pixels. A head takes hidden states [rows, columns, hidden], and gives [height, width, 3]."""
 
+import torch
 import torch.nn.functional as F
 from torch import Tensor
 
@@ -25,7 +26,7 @@ def _shuffle(x: Tensor, side: int) -> Tensor:
 def _windows(x: Tensor) -> Tensor:
     """Each 3 by 3 neighbourhood. Vendors' convolutions plan anew for each size, and round float32 to TF32."""
     rows, columns, channels = x.shape
-    padded = x.new_zeros(rows + 2, columns + 2, channels)
+    padded = torch.zeros(rows + 2, columns + 2, channels, dtype=x.dtype, device=x.device)
     padded[1:-1, 1:-1].copy_(x)
     return padded.unfold(0, 3, 1).unfold(1, 3, 1).permute(0, 1, 3, 4, 2).reshape(rows, columns, -1)
 

@@ -95,7 +95,7 @@ class Prompts:
 
     def _rows(self, pieces: Sequence[Piece]) -> Rows:
         """Adjacent texts are tokenised as one. An image's rows share one time, and see each other."""
-        runs: list[Rows] = []
+        runs: list[tuple[Ints, ...]] = []
         blocks, count, time = {}, 0, 0
         for run in self._tokenised(pieces):
             if isinstance(run, Input):
@@ -106,11 +106,10 @@ class Prompts:
                 inputs = keys = np.array(run, np.int64)[:, None]
                 last_visible = np.arange(len(run))
                 positions = last_visible[:, None] * np.array([1, 0, 0])
-            runs.append(Rows(inputs, keys, positions + np.array([time, 0, 0]), last_visible + count))
-            count, time = count + len(keys), runs[-1].next_position
-        fields = ("inputs", "keys", "positions", "last_visible")
-        joined = {name: np.concatenate([getattr(run, name) for run in runs]) for name in fields}
-        return Rows(**joined, blocks=blocks)
+            runs.append((inputs, keys, positions + np.array([time, 0, 0]), last_visible + count))
+            count, time = count + len(keys), time + int(positions[-1, 0]) + 1
+        inputs, keys, positions, last_visible = map(np.concatenate, zip(*runs, strict=True))
+        return Rows(inputs, keys, positions, last_visible, blocks=blocks)
 
     def _tokenised(self, pieces: Sequence[Piece]) -> list[list[int] | Input]:
         runs: list[list[int] | Input] = []

@@ -2,13 +2,13 @@
 
 import numpy as np
 
-from omnihal.conformance.reference import built_in_job
+from omnihal.conformance.reference import built_in_job, replies_of
 from omnihal.models.qwen3_tts.blueprint import SpeechBlueprint
 from omnihal.platforms import Platform
 from omnihal.platforms.conformance import Row
 from omnihal.platforms.conformance.row import require
 from omnihal.runtime.engine import open_engine
-from omnihal.runtime.messages import Encoded, Failure
+from omnihal.runtime.messages import Encoded
 from omnihal.runtime.step_inputs import Arrays
 
 MODEL = "tiny-cloning"
@@ -24,12 +24,7 @@ def encode(platform: Platform, dtype: str) -> Arrays:
     sweep = (np.sin(9000 * time**2) * time).astype(np.float32)
     with open_engine(platform, job) as engine:
         engine.encode(0, job.blueprint.encoder.inputs(sweep))
-        replies = []
-        while engine.busy:
-            replies += engine.step()
-    (reply,) = replies
-    if isinstance(reply, Failure):
-        raise reply.error
+        (reply,) = replies_of(engine)
     assert isinstance(reply, Encoded)
     return reply.outputs
 

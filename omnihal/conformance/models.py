@@ -9,6 +9,7 @@ import numpy as np
 
 import omnihal
 from omnihal.conformance.cloning import CLONING_ROW
+from omnihal.conformance.drawing import drawing_rows
 from omnihal.conformance.reference import MAX_CONTEXT, Reference, built_in_job, serve
 from omnihal.conformance.results import Target
 from omnihal.models.families import open_front_end
@@ -77,6 +78,7 @@ def model_dtypes(platform: Platform) -> list[str]:
 def model_rows(platform: Platform, target: Target) -> Iterator[Row]:
     default = model_dtypes(platform)[-1]
     yield CLONING_ROW
+    yield from drawing_rows(model_dtypes(platform), _REMEDY)
     for kind, subject in SUBJECTS.items():
         greedy, sampled = subject.greedy, subject.sampled
         checks = {

@@ -1,6 +1,6 @@
 """What a built-in model gives on the CPU in float32, and which other draws rounding could excuse."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -12,7 +12,7 @@ from omnihal.platforms.ops.host_kernel import on_host
 from omnihal.platforms.ops.sampling import SAMPLE, Draw
 from omnihal.runtime.engine import Engine, open_engine
 from omnihal.runtime.loaded_model import Job
-from omnihal.runtime.messages import Failure, Output, Request
+from omnihal.runtime.messages import Failure, Output, Request, Result
 from omnihal.runtime.settings import Settings
 
 MAX_CONTEXT = 128
@@ -24,17 +24,23 @@ def built_in_job(model: str, dtype: str) -> Job:
     return Job(open_front_end(checkpoint, random_weights=True).blueprint, checkpoint, settings)
 
 
+def replies_of(engine: Engine) -> Iterator[Result]:
+    """Steps the engine until it rests. A failure is raised."""
+    while engine.busy:
+        for reply in engine.step():
+            if isinstance(reply, Failure):
+                raise reply.error
+            yield reply
+
+
 def serve(engine: Engine, requests: Sequence[Request]) -> list[Output]:
     """Submits them all before the first step, so that they are batched in the same way at every run."""
     parts: list[list[Output]] = [[] for _ in requests]
     for id, request in enumerate(requests):
         engine.submit(id, request)
-    while engine.busy:
-        for reply in engine.step():
-            if isinstance(reply, Failure):
-                raise reply.error
-            assert isinstance(reply, Output)
-            parts[reply.id].append(reply)
+    for reply in replies_of(engine):
+        assert isinstance(reply, Output)
+        parts[reply.id].append(reply)
     return [Output.join(each) for each in parts]
 
 

@@ -15,6 +15,7 @@ from omnihal.platforms.ops.verify import HOST
 
 F32, I64, I32, BOOL = (torch.float32,), (torch.int64,), (torch.int32,), (torch.bool,)
 EVERY = FLOATS + I64 + I32 + BOOL
+PIXELS = (torch.uint8,)
 _SAMPLE = ("sample",)
 _NORMS = ("rms_norm", "rope_store")
 
@@ -46,22 +47,23 @@ class Case:
 CASES = (
     Case("zeros", EVERY, lambda t: torch.zeros(4, 16, dtype=t.dtype, device=t.device)),
     Case("full", I32, lambda t: torch.full((4, 16), 3, dtype=t.dtype, device=t.device)),
-    Case("empty", EVERY, lambda t: torch.empty(4, 16, dtype=t.dtype, device=t.device).copy_(t.x)),
+    Case("empty", EVERY + PIXELS, lambda t: torch.empty(4, 16, dtype=t.dtype, device=t.device).copy_(t.x)),
     Case("empty_like", FLOATS, lambda t: torch.empty_like(t.x).copy_(t.x)),
     Case("arange", I64 + I32, lambda t: torch.arange(-3, 40, 4, dtype=t.dtype, device=t.device)),
     Case("to", FLOATS, lambda t: (t.x.float(), t.x.float().to(t.dtype))),
-    Case("to", I64, lambda t: (t.x.float(), t.x.int())),
-    Case("copy_", EVERY, lambda t: t.x.copy_(t.y)),
+    Case("to", I64 + PIXELS, lambda t: (t.x.float(), t.x.int())),
+    Case("copy_", EVERY + PIXELS, lambda t: t.x.copy_(t.y)),
     Case("contiguous", FLOATS, lambda t: t.x[:, 2:9].contiguous()),
-    Case("view", EVERY, lambda t: t.x.view(2, -1, 4)),
+    Case("view", EVERY + PIXELS, lambda t: t.x.view(2, -1, 4)),
     Case("reshape", FLOATS + I32, lambda t: t.x[:, :6].reshape(-1)),
     Case("flatten", FLOATS + I64, lambda t: t.x.flatten(0, 1)),
-    Case("slice", EVERY, lambda t: (t.x[1:3, 4:], t.x[:, ::3])),
+    Case("slice", EVERY + PIXELS, lambda t: (t.x[1:3, 4:], t.x[:, ::3])),
     Case("select", EVERY, lambda t: t.x[:, -1]),
     Case("unsqueeze", EVERY, lambda t: t.x[:, None]),
     Case("transpose", FLOATS, lambda t: t.x.transpose(0, 1)),
     Case("permute", FLOATS, lambda t: (t.x.view(4, 2, 8).permute(2, 0, 1), t.x.T)),
-    Case("unfold", F32, lambda t: (t.x.unfold(1, 7, 1), t.x.view(16, 4).unfold(0, 4, 2))),
+    Case("unfold", FLOATS, lambda t: (t.x.unfold(1, 7, 1), t.x.view(16, 4).unfold(0, 4, 2))),
+    Case("as_strided", EVERY, lambda t: t.x.as_strided((3, 5), (16, 2), 1)),
     Case("chunk", F32, lambda t: t.x.chunk(2, -1), ("swiglu",)),
     Case("split", FLOATS, lambda t: t.x.split(4, 1)),
     Case("cat", FLOATS + I64, lambda t: (torch.cat([t.x, t.y]), torch.cat([t.x[:, 3:], t.y], 1))),

@@ -7,7 +7,7 @@ import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
-from omnihal.conformance import cloning
+from omnihal.conformance import cloning, drawing
 from omnihal.conformance.models import SUBJECTS
 from omnihal.conformance.reference import MAX_CONTEXT, built_in_job, serve
 from omnihal.models.families import find_checkpoint, open_front_end
@@ -29,7 +29,7 @@ ALIASES = {
 }
 # These touch only host tensors, or no data at all.
 NOT_ON_THE_DEVICE = {"randn", "repeat", "pow", "lift_fresh", "detach", "detach_", "alias"}
-NOT_ON_THE_DEVICE |= {"resolve_conj", "resolve_neg"}
+NOT_ON_THE_DEVICE |= {"resolve_conj", "resolve_neg", "linspace", "rsub"}
 
 
 class Trace(TorchDispatchMode):
@@ -70,6 +70,9 @@ def uses():
             for dtype in ("float32", "bfloat16", "float16"):
                 with trace, open_engine(Platform(), built_in_job(subject.model, dtype)) as engine:
                     serve(engine, [request, asking])
+        for dtype in ("float32", "bfloat16", "float16"):
+            with trace:
+                drawing.draw(Platform(), dtype)
         front_end = open_front_end(find_checkpoint(cloning.MODEL, True), True)
         with trace:  # The encoders compute in float32 in any model.
             clone = Clone(**cloning.encode(Platform(), "bfloat16"), ref_text="Hi.")
