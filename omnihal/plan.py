@@ -15,8 +15,8 @@ from omnihal.platforms.ops.table import OpTable
 from omnihal.platforms.registry import check_device
 from omnihal.runtime.checkpoint import Checkpoint, find_adapter
 from omnihal.runtime.client import Client
-from omnihal.runtime.engine import Job
 from omnihal.runtime.errors import InvalidRequest
+from omnihal.runtime.loaded_model import Job
 from omnihal.runtime.settings import Settings
 from omnihal.runtime.weights import WeightLoader
 

@@ -4,7 +4,6 @@ import hashlib
 import numbers
 import os
 import reprlib
-import stat
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -17,6 +16,7 @@ from omnihal.audio.decoding import MAX_SECONDS, Decoded, check_size, decode
 from omnihal.audio.resampling import Resampler
 from omnihal.audio.samples import Audio
 from omnihal.runtime.errors import InvalidRequest
+from omnihal.runtime.user_file import read_user_file
 
 MAX_BYTES = 100 * 2**20
 MIN_SECONDS = 0.3
@@ -42,7 +42,7 @@ class Reference:
         if isinstance(source, Reference):
             return source
         if isinstance(source, str | os.PathLike):
-            data = _read(source)
+            data = read_user_file(source, "the reference audio", _KINDS, MAX_BYTES)
         elif isinstance(source, bytes | bytearray | memoryview):
             data = bytes(source)
         else:
@@ -83,27 +83,6 @@ def _check_bytes(size: int) -> None:
         raise InvalidRequest(
             f"the reference audio is over {MAX_BYTES >> 20} MiB; use a clip of {MAX_SECONDS} s or less"
         )
-
-
-def _read(path: str | os.PathLike[str]) -> bytes:
-    name = os.fsdecode(path)
-    shown = repr(name if len(name) <= 300 else f"{name[:60]}...")
-    if name.startswith(("http://", "https://", "data:")):
-        raise InvalidRequest(f"the reference audio {shown} is a URL; pass {_KINDS}")
-    try:
-        name = os.path.expanduser(name)
-        status = os.stat(name)
-        if stat.S_ISREG(status.st_mode):  # Opening a pipe would wait for its writer.
-            with open(name, "rb") as file:
-                return file.read(min(status.st_size, MAX_BYTES) + 1)
-        cause = "it is a folder" if stat.S_ISDIR(status.st_mode) else "it is a pipe or a device, not a file"
-    except FileNotFoundError:
-        cause = "there is no such file"
-    except OSError as error:
-        cause = str(error.strerror)
-    except ValueError:
-        cause = "it is not a valid path"
-    raise InvalidRequest(f"cannot read the reference audio {shown}: {cause}")
 
 
 def _array_and_rate(source: Any) -> tuple[NDArray[Any], int]:
