@@ -52,15 +52,12 @@ class _Layer:
     """Every op, at sizes that let each take the last one's output as it is."""
 
     def __init__(self, dtype: torch.dtype, bucket: int, page_size: int, make: RandomTensors) -> None:
-        def weight(outputs: int, inputs: int) -> Tensor:
-            return make.normal((outputs, inputs), dtype, std=inputs**-0.5)
-
         self._make = make
         self._ids = make.integers((awkward(bucket), 1), _VOCABULARY)
         self._table = make.normal((1, _VOCABULARY, _WIDTH), dtype)
         self._norm = Norm(make.normal((_WIDTH,), dtype, std=0.3, mean=1), 1e-6)
-        self._widen, self._out = weight(2 * _WIDTH, _WIDTH), weight(_WIDTH, _WIDTH)
-        self._head = weight(_VOCABULARY, _WIDTH)
+        self._widen, self._out = make.weight(2 * _WIDTH, _WIDTH, dtype), make.weight(_WIDTH, _WIDTH, dtype)
+        self._head = make.weight(_VOCABULARY, _WIDTH, dtype)
         paged = PagedSpec(dtype, bucket, 1, 8, 4, 64, page_size, norms=1)
         self._fused, self._apart = (SELF_ATTENTION.sample(paged, make)[1:] for _ in range(2))
         self._draw = SAMPLE.sample(SampleSpec(dtype, bucket, _CODEBOOK), make)[1:]

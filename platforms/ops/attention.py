@@ -13,6 +13,7 @@ from omnihal.platforms.ops.random_tensors import RandomTensors
 
 F32 = torch.float32
 _MOST_SCORES = 1 << 25
+_CONTEXT = 300
 
 
 class AttentionSpec(NamedTuple):
@@ -179,12 +180,14 @@ def _attention_sample(spec: AttentionSpec, make: RandomTensors) -> tuple[Any, ..
     return q, k, v, mask
 
 
-def _cache_sample(spec: PagedSpec, make: RandomTensors, written: bool) -> tuple[KVCache, PagedBatch]:
+def _cache_sample(
+    spec: PagedSpec, make: RandomTensors, written: bool, context: int
+) -> tuple[KVCache, PagedBatch]:
     """Shuffled pages and unequal lengths, with NaN wherever nothing has been written."""
     sequences, rows, size = awkward(spec.sequences), awkward(spec.rows), spec.page_size
-    longest = rows + 300
+    longest = rows + context
     width = -(-longest // size) + 1
-    lengths = [make.choices.randint(rows, rows + (40 if i % 2 else 300)) for i in range(sequences)]
+    lengths = [make.choices.randint(rows, rows + (40 if i % 2 else context)) for i in range(sequences)]
     lengths[0] = make.choices.randint(longest - 40, longest)
     table = torch.tensor(make.choices.sample(range(sequences * width), sequences * width)).view(-1, width)
     places = (table[..., None] * size + torch.arange(size)).view(sequences, -1)
@@ -209,13 +212,13 @@ def _cache_sample(spec: PagedSpec, make: RandomTensors, written: bool) -> tuple[
     return KVCache(keys, values, spec.window), batch
 
 
-def _paged_sample(spec: PagedSpec, make: RandomTensors) -> tuple[Any, ...]:
-    cache, batch = _cache_sample(spec, make, written=True)
+def paged_sample(spec: PagedSpec, make: RandomTensors, context: int = _CONTEXT) -> tuple[Any, ...]:
+    cache, batch = _cache_sample(spec, make, written=True, context=context)
     return make.normal((len(batch.write_at), spec.heads, spec.head_dim), spec.dtype, std=1.5), cache, batch
 
 
-def _fused_sample(spec: PagedSpec, make: RandomTensors) -> tuple[Any, ...]:
-    cache, batch = _cache_sample(spec, make, written=False)
+def fused_sample(spec: PagedSpec, make: RandomTensors, context: int = _CONTEXT) -> tuple[Any, ...]:
+    cache, batch = _cache_sample(spec, make, written=False, context=context)
     tokens, dim = len(batch.write_at), spec.head_dim
     qkv = make.normal((tokens, (spec.heads + 2 * spec.kv_heads) * dim), spec.dtype, std=1.5)
     query, key = (make.normal((dim,), spec.dtype, std=0.3, mean=1) for _ in range(2))
@@ -260,12 +263,12 @@ PAGED_ATTENTION = Op(
     "paged_attention",
     paged_attention,
     lambda q, cache, batch: _paged_spec(q, q.shape[1], cache, batch),
-    _paged_sample,
+    paged_sample,
     _PAGED,
     roundings=2,
     fuses=True,
 )
-ROPE_STORE = Op("rope_store", rope_store, _fused_spec, _fused_sample, _FUSED, 1, _written_pages)
+ROPE_STORE = Op("rope_store", rope_store, _fused_spec, fused_sample, _FUSED, 1, _written_pages)
 SELF_ATTENTION = Op(
-    "self_attention", self_attention, _fused_spec, _fused_sample, _FUSED, 2.5, _written_pages, fuses=True
+    "self_attention", self_attention, _fused_spec, fused_sample, _FUSED, 2.5, _written_pages, fuses=True
 )

@@ -61,5 +61,7 @@ def bucket(count: int) -> int:
 
 
 def awkward(size: int) -> int:
-    """A count in a bucket that does not fill it."""
+    """A count in a bucket that does not fill it. The largest has no top, so its sample is the cheapest."""
+    if size == LARGEST_BUCKET:
+        return size // 2 + 1
     return size - 1 if size > 2 else size

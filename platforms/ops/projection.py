@@ -138,7 +138,7 @@ def _project_sample(spec: ProjectSpec, make: RandomTensors) -> tuple[Any, ...]:
     x, scale, eps = _rms_norm_sample(RowSpec(dtype, spec.tokens, spec.inputs), make)
     return (
         x if spec.norm else make.normal((tokens, spec.inputs), dtype),
-        make.normal((spec.outputs, spec.inputs), dtype, std=spec.inputs**-0.5),
+        make.weight(spec.outputs, spec.inputs, dtype),
         make.normal((spec.outputs,), dtype, std=0.5) if spec.bias else None,
         Norm(scale, eps) if spec.norm else None,
         spec.gated,

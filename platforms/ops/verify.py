@@ -30,15 +30,16 @@ class Disagreement(Exception):
 
 def verify(platform: Platform, op: Op, kernel: Kernel, spec: Any, capture: bool, seed: int = 0) -> Verdict:
     """Runs the kernel on a sample and, with `capture`, replays it on another. Needs the execution mode."""
+    make = RandomTensors(platform.device, seed)
     try:
-        arguments = op.sample(spec, RandomTensors(platform.device, seed))
+        arguments = op.sample(spec, make)
         before = _on_host(op.writes(*arguments))
-        _compare(platform, op, spec, seed, kernel.run(*arguments), arguments, before)
+        _compare(make, op, spec, seed, kernel.run(*arguments), arguments, before)
     except Exception as error:
         return Verdict(failure=_cause(error))
     if capture and may_be_captured(spec):
         try:
-            _verify_replay(platform, op, kernel, spec, arguments, seed + 1)
+            _verify_replay(platform, make, op, kernel, spec, arguments, seed + 1)
         except Exception as error:
             return Verdict(capture_failure=_cause(error))
     return Verdict()
@@ -49,12 +50,18 @@ def _cause(error: Exception) -> str:
 
 
 def _verify_replay(
-    platform: Platform, op: Op, kernel: Kernel, spec: Any, arguments: tuple[Any, ...], seed: int
+    platform: Platform,
+    make: RandomTensors,
+    op: Op,
+    kernel: Kernel,
+    spec: Any,
+    arguments: tuple[Any, ...],
+    seed: int,
 ) -> None:
     with platform.capture() as graph:
         result = kernel.run(*arguments)
     try:
-        fresh = op.sample(spec, RandomTensors(platform.device, seed))
+        fresh = op.sample(spec, make.again(seed))
         for target, source in zip(_changeable(arguments), _changeable(fresh), strict=True):
             if isinstance(target, Tensor):
                 target.copy_(source)
@@ -65,7 +72,7 @@ def _verify_replay(
         if kernel.before_replay:
             kernel.before_replay(*arguments)
         graph.replay()
-        _compare(platform, op, spec, seed, result, arguments, before)
+        _compare(make, op, spec, seed, result, arguments, before)
     finally:
         graph.release()
 
@@ -91,7 +98,7 @@ def _check_inputs(op: Op, arguments: tuple[Any, ...], unused: tuple[Any, ...]) -
     """Compares on the device, with the sample that the reference needs anyway, so no weight is copied."""
     written = {id(tensor) for tensor in op.writes(*arguments)}
     for now, original in zip(_changeable(arguments), _changeable(unused), strict=True):
-        if id(now) in written:
+        if id(now) in written or now is original:
             continue
         if not (_equal(now, original) if isinstance(now, Tensor) else now == original):
             raise Disagreement("it changes an input that the reference only reads")
@@ -105,7 +112,7 @@ def _equal(a: Tensor, b: Tensor) -> bool:
 
 
 def _compare(
-    platform: Platform,
+    make: RandomTensors,
     op: Op,
     spec: Any,
     seed: int,
@@ -114,7 +121,7 @@ def _compare(
     before: list[Tensor],
 ) -> None:
     actual = _on_host([result, *op.writes(*arguments)])
-    unused = op.sample(spec, RandomTensors(platform.device, seed))
+    unused = op.sample(spec, make.again(seed))
     _check_inputs(op, arguments, unused)
     try:
         expected = _expected(op, unused)

@@ -10,7 +10,7 @@ from omnihal.platforms.ops.op import bucket
 from omnihal.platforms.ops.paged_batch import HeadNorms, KVCache, PagedBatch, Rope
 from omnihal.platforms.triton.attention_splits import MOST_SPLITS, empty_partials, merge
 from omnihal.platforms.triton.attention_tiles import attend
-from omnihal.platforms.triton.launch import blocks, clamp, launch_options, power_of_two
+from omnihal.platforms.triton.launch import blocks, clamp, launch_options, power_of_two, shared_bytes
 from omnihal.platforms.triton.rope import (
     empty_queries,
     pack_slices,
@@ -23,6 +23,8 @@ _NO_ROTATION = (None, None, None, 0.0, 0, None, None, None)
 _MOST_NEW_HEADS = 32
 _PROGRAMS = 256
 """Splitting a context stops at this many programs."""
+_WIDE_PROGRAMS = 128
+"""The fewest programs for which the widest tile pays."""
 
 
 class Plan(NamedTuple):
@@ -32,16 +34,21 @@ class Plan(NamedTuple):
     stages: int
     shortest_split: int
     """A context that cannot pass this many tokens is not worth a merge."""
+    many_rows: bool = False
+    warps: int = 4
 
 
 @functools.cache
-def _plan(sequences: int, rows: int, heads: int, group: int, dim: int, itemsize: int) -> Plan:
+def _plan(sequences: int, rows: int, heads: int, group: int, dim: int, itemsize: int, memory: int) -> Plan:
     head_bytes = max(power_of_two(dim), 16) * itemsize
     keys = clamp(16384 // head_bytes, 16, 64)
     if itemsize == 4:  # Without matrix units a large tile spills, and takes long to compile.
         return Plan(clamp(power_of_two(rows * group), 16, 32), min(keys, 32), 2, 256)
     if rows * group > 16:
-        return Plan(64, keys, 3, 2048)
+        fills_the_chip = rows * group >= 128 and sequences * rows * heads >= 128 * _WIDE_PROGRAMS
+        if fills_the_chip and (128 + 3 * 2 * 128) * head_bytes <= memory:  # Queries, and 3 stages of K and V.
+            return Plan(128, 128, 3, 2048, many_rows=True, warps=8)
+        return Plan(64, keys, 3 if (64 + 3 * 2 * keys) * head_bytes <= memory else 2, 2048, many_rows=True)
     # A small batch waits on latency, and a small program leaves room for the next kernels' weights.
     return Plan(16, min(keys, 32) if sequences <= 2 else keys, 2, 128)
 
@@ -49,7 +56,8 @@ def _plan(sequences: int, rows: int, heads: int, group: int, dim: int, itemsize:
 def _plan_for(q: Tensor, cache: KVCache, batch: PagedBatch) -> Plan:
     (tokens, heads, dim), sequences = q.shape, batch.table.shape[0]
     group = heads // cache.keys.shape[2]
-    return _plan(bucket(sequences), bucket(tokens // sequences), heads, group, dim, q.element_size())
+    buckets = bucket(sequences), bucket(tokens // sequences)
+    return _plan(*buckets, heads, group, dim, q.element_size(), shared_bytes(q.device))
 
 
 def _attend(
@@ -78,8 +86,8 @@ def _attend(
         *rotation, q, cache.keys, cache.values, table, batch.lengths.contiguous(), visible, out, *partials,
         rows, table.stride(0),
         heads, kv_heads, dim, max(power_of_two(dim), 16), slices, page_size, cache.window,
-        dim**-0.5 * math.log2(math.e), new_heads, plan.queries, plan.keys,
-        num_stages=plan.stages, **launch_options(dependent),
+        dim**-0.5 * math.log2(math.e), new_heads, plan.queries, plan.keys, plan.many_rows,
+        num_warps=plan.warps, num_stages=plan.stages, **launch_options(dependent),
     )  # fmt: skip
     if splits > 1:
         merge(*partials, out, splits, dependent)

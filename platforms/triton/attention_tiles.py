@@ -8,6 +8,13 @@ from omnihal.platforms.triton.launch import await_previous, release_next
 from omnihal.platforms.triton.rope import load_gains, rotate_and_store
 
 
+@triton.jit
+def _places(pages: tl.tensor, at: tl.tensor, most: tl.tensor, PAGE: tl.constexpr) -> tl.tensor:
+    """Page x page size + offset for these tokens. From `most` on they repeat the last, which is written."""
+    position = tl.minimum(at, tl.maximum(most - 1, 0)).to(tl.uint32)  # Division is cheaper without a sign.
+    return tl.load(pages + position // PAGE).to(tl.uint32) * PAGE + position % PAGE
+
+
 @triton.jit(do_not_specialize=["write_at", "table", "lengths", "visible", "rows", "table_stride"])
 def attend(
     qkv: tl.tensor,
@@ -40,9 +47,14 @@ def attend(
     BLOCK_NEW: tl.constexpr,
     BLOCK_QUERIES: tl.constexpr,
     BLOCK_KEYS: tl.constexpr,
+    MANY_ROWS: tl.constexpr,
     DEPENDENT: tl.constexpr,
 ) -> None:
-    """The grid is (sequence x query block, KV head, split). With `qkv`, one block holds all the queries."""
+    """The grid is (sequence x query block, KV head, split). With `qkv`, one block holds all the queries.
+
+    With `MANY_ROWS` arithmetic is the limit, so the page table is read a tile ahead, which gives every
+    pipeline stage to the keys and values, and a tile that all rows see whole is not masked.
+    """
     release_next(DEPENDENT)
     GROUP: tl.constexpr = HEADS // KV_HEADS
     per_sequence = (rows * GROUP + BLOCK_QUERIES - 1) // BLOCK_QUERIES
@@ -85,16 +97,24 @@ def attend(
     peak = tl.full((BLOCK_QUERIES, 1), -1e30, tl.float32)
     mass = tl.full((BLOCK_QUERIES, 1), 0, tl.float32)
     total = tl.full((BLOCK_QUERIES, BLOCK_DIM), 0, tl.float32)
-    for start in range(oldest + tl.program_id(2) * BLOCK_KEYS, most, tl.num_programs(2) * BLOCK_KEYS):
-        at = start + tl.arange(0, BLOCK_KEYS)
-        page = tl.load(pages + at // PAGE, at < most, 0).to(tl.int64)
-        place = (((page * PAGE + at % PAGE) * KV_HEADS + kv_head) * DIM)[:, None] + dims
-        written = (at < most)[:, None] & (dims < DIM)
-        k, v = tl.load(keys + place, written, 0.0), tl.load(values + place, written, 0.0)
-        seen = at[None, :] < sees
+    first, stride = oldest + tl.program_id(2) * BLOCK_KEYS, tl.num_programs(2) * BLOCK_KEYS
+    lane = tl.arange(0, BLOCK_KEYS)
+    head_keys, head_values = keys + kv_head * DIM + dims, values + kv_head * DIM + dims
+    if MANY_ROWS:
+        places = _places(pages, first + lane[:, None], most, PAGE)
+    for start in range(first, most, stride):
+        at, wanted = start + lane, dims < DIM
+        if not MANY_ROWS:
+            places, wanted = _places(pages, at, most, PAGE)[:, None], wanted & (at < most)[:, None]
+        offsets = places.to(tl.int64) * (KV_HEADS * DIM)
+        k, v = tl.load(head_keys + offsets, wanted, 0.0), tl.load(head_values + offsets, wanted, 0.0)
+        if MANY_ROWS:
+            places = _places(pages, at[:, None] + stride, most, PAGE)
+        scores = tl.dot(queries, tl.trans(k), input_precision="ieee")
         if WINDOW is not None:
-            seen &= at[None, :] >= sees - WINDOW
-        scores = tl.where(seen, tl.dot(queries, tl.trans(k), input_precision="ieee"), -float("inf"))
+            scores = tl.where((at[None, :] < sees) & (at[None, :] >= sees - WINDOW), scores, -float("inf"))
+        elif not MANY_ROWS or start + BLOCK_KEYS > fewest:
+            scores = tl.where(at[None, :] < sees, scores, -float("inf"))
         higher = tl.maximum(peak, tl.max(scores, 1)[:, None] * SCALE)
         weights, fade = tl.exp2(scores * SCALE - higher), tl.exp2(peak - higher)
         mass = mass * fade + tl.sum(weights, 1)[:, None]

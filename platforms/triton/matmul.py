@@ -3,7 +3,6 @@
 import functools
 from typing import NamedTuple
 
-import torch
 import triton
 import triton.language as tl
 from torch import Tensor
@@ -17,6 +16,7 @@ from omnihal.platforms.triton.launch import (
     power_of_two,
     prefetch,
     release_next,
+    shared_bytes,
 )
 from omnihal.platforms.triton.rowwise import gate_values
 
@@ -113,7 +113,7 @@ def _matmul(
 
 
 @functools.cache
-def _tile(tokens: int, outputs: int, depth: int, shared_bytes: int) -> Tile:
+def _tile(tokens: int, outputs: int, depth: int, memory: int) -> Tile:
     """Fitted to whole decode steps and codec chunks on an H100.
 
     A tile is 64 tokens high even for fewer, because Hopper's faster matrix instructions need that many.
@@ -127,17 +127,9 @@ def _tile(tokens: int, outputs: int, depth: int, shared_bytes: int) -> Tile:
     rows = 16
     while rows < min(outputs, 128) and blocks(tokens, 64) * blocks(outputs, rows) > _PROGRAMS:
         rows *= 2
-    room = shared_bytes // (2 * (64 + rows))
+    room = memory // (2 * (64 + rows))
     step = min(half_depth, next((size for size in (256, 128, 64) if 3 * size <= room), 32))
     return Tile(64, rows, step, clamp(min(room // step, blocks(depth, step) + 1), 3, 6))
-
-
-@functools.cache
-def _shared_bytes(device: torch.device) -> int:
-    if device.index is None:  # The interpreter has no driver to ask.
-        return 96 << 10
-    most = triton.runtime.driver.active.utils.get_device_properties(device.index)["max_shared_mem"]
-    return min(most, 200 << 10)
 
 
 def matmul(
@@ -157,7 +149,7 @@ def matmul(
     outputs, taps, inputs = weight.shape
     time = x.shape[1] - (taps - 1) * dilation
     tokens, width = x.shape[0] * time, outputs // (1 + gated)
-    tile = _tile(bucket(tokens), outputs, taps * inputs, _shared_bytes(x.device))
+    tile = _tile(bucket(tokens), outputs, taps * inputs, min(shared_bytes(x.device), 200 << 10))
     row_bytes = 2 * taps * inputs
     aligned = row_bytes % 16 == 0 and weight.data_ptr() % 16 == 0
     ahead = min(row_bytes, _PREFETCH_BYTES // outputs) // 128 * 128 if aligned else 0

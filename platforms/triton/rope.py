@@ -8,6 +8,7 @@ import triton.language as tl
 from torch import Tensor
 
 from omnihal.platforms.ops.attention import PagedSpec
+from omnihal.platforms.ops.op import bucket
 from omnihal.platforms.ops.paged_batch import HeadNorms, KVCache, PagedBatch, Rope
 from omnihal.platforms.triton.launch import (
     await_previous,
@@ -158,10 +159,14 @@ def rope_store(
 ) -> Tensor:
     q = empty_queries(qkv, cache)
     (tokens, heads, dim), kv_heads = q.shape, cache.keys.shape[2]
-    block = 1024 // power_of_two(dim)
+    sequences = batch.table.shape[0]
+    # Few tokens wait on latency. With many, a thread that has several heads shares its set-up among them.
+    elements, warps = (2048, 2) if bucket(sequences) * bucket(tokens // sequences) >= 512 else (1024, 4)
+    block = elements // power_of_two(dim)
     _rope_store[(blocks(tokens * (heads + 2 * kv_heads), block),)](
         *rotation_arguments(qkv, norms, rope, batch), q, cache.keys, cache.values, tokens,
-        heads, kv_heads, dim, power_of_two(dim), pack_slices(rope.slices), block, **launch_options(dependent),
+        heads, kv_heads, dim, power_of_two(dim), pack_slices(rope.slices), block,
+        num_warps=warps, **launch_options(dependent),
     )  # fmt: skip
     return q
 

@@ -72,6 +72,17 @@ def test_a_kernel_is_compared_at_the_page_size_that_it_asks_for():
     assert set(sizes) == {64, 256} and len(sizes) >= len(op.examples)
 
 
+def test_a_kernel_that_drops_the_end_of_a_long_context_fails_the_long_row():
+    def attend(q, cache, batch):
+        return OPS["paged_attention"].reference(
+            q, cache, batch._replace(lengths=batch.lengths.clamp(max=8192))
+        )
+
+    platform = Offering(paged_attention=[Kernel("ours", attend)])
+    with pytest.raises(Failed, match="off the reference"):
+        run(platform, "kernel/paged_attention/ours/long")
+
+
 def test_the_seeds_give_a_single_draw_every_kind_of_settings():
     op = OPS["sample"]
 

@@ -9,6 +9,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from omnihal.platforms import Kernel
 from omnihal.platforms.fallbacks import Fallbacks
 from omnihal.platforms.ops.attention import ATTENTION, PAGED_ATTENTION, AttentionSpec, PagedSpec
+from omnihal.platforms.ops.op import LARGEST_BUCKET
 from omnihal.platforms.ops.random_tensors import RandomTensors
 from omnihal.platforms.ops.selection import Selector
 from omnihal.platforms.sdpa import SDPA
@@ -65,6 +66,12 @@ def test_many_rows_are_scored_a_block_at_a_time(monkeypatch, attend, masked):
     result, largest = unfused(attend, *arguments)
     assert largest <= 50_000 < unbounded
     torch.testing.assert_close(result, expected)
+
+
+def test_the_largest_bucket_is_verified_on_its_fewest_rows():
+    spec = AttentionSpec(torch.float32, LARGEST_BUCKET, 1, 1, 8, masked=False)
+    arguments = ATTENTION.sample(spec, RandomTensors("cpu"))
+    assert (ATTENTION.spec(*arguments), arguments[0].shape[1]) == (spec, LARGEST_BUCKET // 2 + 1)
 
 
 def test_a_kernel_that_cannot_be_captured_serves_whole_batches(platform, monkeypatch):

@@ -1,13 +1,16 @@
 """Every kernel that the platform offers agrees with its op's reference."""
 
+from dataclasses import replace
+
 import pytest
 import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from omnihal.platforms import Kernel
 from omnihal.platforms.fallbacks import Fallbacks
 from omnihal.platforms.ops import OPS
-from omnihal.platforms.ops.projection import Norm, rms_norm
+from omnihal.platforms.ops.projection import Norm, ProjectSpec, rms_norm
 from omnihal.platforms.ops.random_tensors import RandomTensors
 from omnihal.platforms.ops.selection import Selector, reason_to_decline
 from omnihal.platforms.ops.table import OpTable
@@ -54,6 +57,24 @@ def test_every_kernel_agrees_with_the_reference_on_random_specs(platform, op):
     check()
     if not compared:
         pytest.skip(f"no kernel for {op.name} runs on {info.name}")
+
+
+def test_verification_holds_one_copy_of_a_large_weight(platform, monkeypatch):
+    project, weights = OPS["project"], []
+
+    def sample(spec, make):
+        arguments = project.sample(spec, make)
+        weights.append(arguments[1])
+        return arguments
+
+    def verdict(run):
+        spec, op = ProjectSpec(torch.float32, 1, 40, 32), replace(project, sample=sample)
+        return verify(platform, op, Kernel("ours", run), spec, platform.info.graphs)
+
+    monkeypatch.setattr("omnihal.platforms.ops.random_tensors._LARGE", 1000)
+    assert verdict(project.reference) == Verdict()
+    assert len(weights) > 1 and all(weight is weights[0] for weight in weights)
+    assert "off the reference" in verdict(lambda *arguments: project.reference(*arguments) * 2).failure
 
 
 def share_misrounded(norm, dtype):

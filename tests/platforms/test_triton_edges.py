@@ -78,6 +78,14 @@ def test_attention_follows_the_length_under_a_wide_table(run, make, rows, length
     assert_agree("paged_attention", run("paged_attention", q, cache, batch), expected)
 
 
+@pytest.mark.parametrize("whole", [False, pytest.param(True, marks=pytest.mark.heavy)])
+def test_the_tiles_for_many_rows_agree(run, make, whole):
+    """Enough rows and heads for attention's widest tile, and the rotation's."""
+    spec = PagedSpec(F16, 2, 256, 32, 1, 16, causal=not whole, norms=2, slices=(8, 4, 4), whole=whole)
+    ours, theirs = (OPS["self_attention"].sample(spec, RandomTensors(make.device)) for _ in range(2))
+    assert_agree("self_attention", run("self_attention", *ours), OPS["self_attention"].reference(*theirs))
+
+
 SETTINGS = [
     (0.0, 0, 1.0),
     (1.0, 0, 1.0),
