@@ -2,22 +2,18 @@
 
 import statistics
 import time
-from collections.abc import Callable, Mapping, Sequence
-from concurrent.futures import ThreadPoolExecutor
-from contextlib import closing
+from collections.abc import Callable, Sequence
+from contextlib import ExitStack, closing
 from dataclasses import dataclass, replace
-from typing import Any
 
 from omnihal.bench.bandwidth import read_bandwidth
 from omnihal.bench.requests import RequestMaker
-from omnihal.models.families import built_in_size
+from omnihal.bench.subject import Subject, describe_subject
 from omnihal.models.qwen3_tts import SpeechFrontEnd
 from omnihal.plan import Plan
 from omnihal.platforms import open_platform
-from omnihal.platforms.ops.selection import dtype_name
 from omnihal.runtime.client import Client
 from omnihal.runtime.messages import Output, Request, Stats
-from omnihal.runtime.settings import Settings
 
 
 @dataclass(frozen=True)
@@ -40,13 +36,7 @@ class BatchResult:
 
 
 @dataclass(frozen=True)
-class Result:
-    model: str
-    weights: str
-    dtype: str
-    device: str
-    hardware: str
-    simulated: bool
+class Result(Subject):
     unit: str
     bandwidth_gb_s: float
     floor_ms: float
@@ -55,46 +45,67 @@ class Result:
     stats: Stats
 
 
-def run_benchmark(
-    model: str, flags: Mapping[str, Any], workload: Workload, show: Callable[[str], None]
-) -> Result:
-    """The prefix cache is off, so every prompt is computed whole."""
-    random = (
-        built_in_size(model) is not None if flags.get("random_weights") is None else flags["random_weights"]
-    )
-    settings = Settings.parse(**{**flags, "random_weights": random, "prefix_cache": False})
-    settings = replace(settings, max_batch=max(settings.max_batch, *workload.batches))
-    plan = Plan.make(model, settings).download()
+def run_benchmark(model: str, plan: Plan, workload: Workload, show: Callable[[str], None]) -> Result:
+    settings = replace(plan.settings, max_batch=max(plan.settings.max_batch, *workload.batches))
+    plan, front_end = replace(plan, settings=settings).download(), plan.front_end
     show(f"Loading {model}")
-    front_end, client = plan.front_end, plan.start()
-    try:
-        ready, speaks = client.ready, isinstance(front_end, SpeechFrontEnd)
+    with closing(plan.start()) as client:
+        ready, steps, repeats = client.ready, workload.steps, workload.repeats
         make = RequestMaker(front_end, workload.prompt_tokens, ready.limits.max_context)
         bandwidth = read_bandwidth(open_platform(settings.device, settings.simulate))
         floor = front_end.blueprint.weights_per_step * ready.dtype.itemsize / bandwidth
+        floor /= settings.tensor_parallel
         rate = front_end.blueprint.codec.sample_rate if isinstance(front_end, SpeechFrontEnd) else None
         show("Timing the first output")
-        first = _median(lambda: _first_output(client, make), 3 * workload.repeats)
+        first = time_first_output(client, make, 3 * repeats)
         rows = []
         for batch in workload.batches:
             show(f"Timing batch {batch}")
-            rows.append(_time_batch(client, make, workload, batch, floor, rate))
+            step = time_step(client, make, batch, steps, repeats)
+            speed = samples_per_second(client, make, batch, steps, repeats) / rate if rate else None
+            rows.append(BatchResult(batch, step * 1e3, batch / step, floor / step, speed))
         return Result(
-            model,
-            "random" if random else "real",
-            dtype_name(ready.dtype),
-            ready.platform.name,
-            ready.platform.hardware,
-            ready.platform.simulated,
-            "frame" if speaks else "token",
-            bandwidth / 1e9,
-            floor * 1e3,
-            first * 1e3,
-            tuple(rows),
-            client.inspect(),
+            **vars(describe_subject(model, settings, ready)),
+            unit="frame" if rate else "token",
+            bandwidth_gb_s=bandwidth / 1e9,
+            floor_ms=floor * 1e3,
+            first_output_ms=first * 1e3,
+            batches=tuple(rows),
+            stats=client.inspect(),
         )
-    finally:
-        client.close()
+
+
+def time_first_output(client: Client, make: RequestMaker, repeats: int) -> float:
+    """Seconds from the text, through the front end, to the first output in the caller's hands."""
+
+    def measure() -> float:
+        client.inspect()  # Waits until the device has finished with the request before.
+        begun = time.perf_counter()
+        with closing(client.stream(make(8, streamed=True))) as outputs:
+            next(outputs)
+            return time.perf_counter() - begun
+
+    return _median(measure, repeats)
+
+
+def time_step(client: Client, make: RequestMaker, batch: int, steps: int, repeats: int) -> float:
+    """Seconds of one decode step, without the codec."""
+
+    def undecoded(outputs: int) -> float:
+        return _run_together(client, [replace(make(outputs), decode=False) for _ in range(batch)])[0]
+
+    whole = _median(lambda: undecoded(steps + 1), repeats)
+    return max(whole - _median(lambda: undecoded(1), repeats), 1e-9) / steps
+
+
+def samples_per_second(client: Client, make: RequestMaker, batch: int, frames: int, repeats: int) -> float:
+    """Of whole streamed requests."""
+
+    def measure() -> float:
+        seconds, outputs = _run_together(client, [make(frames, streamed=True) for _ in range(batch)])
+        return sum(len(o.signal) for o in outputs if o.signal is not None) / seconds
+
+    return _median(measure, repeats)
 
 
 def _median(measure: Callable[[], float], repeats: int) -> float:
@@ -102,33 +113,9 @@ def _median(measure: Callable[[], float], repeats: int) -> float:
     return statistics.median(measure() for _ in range(repeats))
 
 
-def _first_output(client: Client, make: RequestMaker) -> float:
-    """From the text, through the front end, to the first output in the caller's hands."""
-    client.inspect()  # Waits until the device has finished with the request before.
-    begun = time.perf_counter()
-    with closing(client.stream(make(8, streamed=True))) as outputs:
-        next(outputs)
-        return time.perf_counter() - begun
-
-
 def _run_together(client: Client, requests: Sequence[Request]) -> tuple[float, list[Output]]:
-    with ThreadPoolExecutor(len(requests)) as pool:
+    with ExitStack() as stack:
         begun = time.perf_counter()
-        outputs = list(pool.map(lambda request: Output.join(list(client.stream(request))), requests))
+        tickets = [stack.enter_context(closing(client.submit(request))) for request in requests]
+        outputs = [Output.join(list(ticket.outputs())) for ticket in tickets]
         return time.perf_counter() - begun, outputs
-
-
-def _time_batch(
-    client: Client, make: RequestMaker, workload: Workload, batch: int, floor: float, sample_rate: int | None
-) -> BatchResult:
-    def undecoded(outputs: int) -> float:
-        return _run_together(client, [replace(make(outputs), decode=False) for _ in range(batch)])[0]
-
-    def times_real_time() -> float:
-        seconds, outputs = _run_together(client, [make(workload.steps, streamed=True) for _ in range(batch)])
-        return sum(len(o.signal) for o in outputs if o.signal is not None) / (sample_rate or 1) / seconds
-
-    whole = _median(lambda: undecoded(workload.steps + 1), workload.repeats)
-    step = max(whole - _median(lambda: undecoded(1), workload.repeats), 1e-9) / workload.steps
-    speed = _median(times_real_time, workload.repeats) if sample_rate else None
-    return BatchResult(batch, step * 1e3, batch / step, floor / step, speed)

@@ -1,0 +1,36 @@
+"""How fast a device multiplies matrices, and how much of that a transformer needs."""
+
+import time
+
+import torch
+
+from omnihal.models.transformer import TransformerConfig
+from omnihal.platforms import Platform, WorkerSettings
+from omnihal.platforms.ops.random_tensors import RandomTensors
+
+SIDES = (256, 512, 1024, 2048, 4096, 8192)
+LONG_ENOUGH = 0.01  # Seconds of one product.
+
+
+def product_rate(platform: Platform, dtype: torch.dtype) -> float:
+    """Operations a second: the best of ever larger square products. Zeros would flatter it."""
+    best = 0.0
+    with platform.configure_worker(0, WorkerSettings(dtype)), platform.execution_mode():
+        for side in SIDES:
+            matrix, seconds = RandomTensors(platform.device, 0).normal((side, side), dtype), float("inf")
+            for _ in range(3):
+                platform.synchronize()
+                start = time.perf_counter()
+                for _ in range(3):
+                    torch.nn.functional.linear(matrix, matrix)
+                platform.synchronize()
+                seconds = min(seconds, (time.perf_counter() - start) / 3)
+            best = max(best, 2 * side**3 / seconds)
+            if seconds > LONG_ENOUGH:
+                break
+    return best
+
+
+def operations(stack: TransformerConfig, rows: int, seen: float) -> float:
+    """Of the layers' products and attention, for `rows` that each attend to `seen` on average."""
+    return rows * (2 * stack.weight_count + 4 * seen * stack.layers * stack.heads * stack.head_dim)
