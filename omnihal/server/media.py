@@ -82,7 +82,11 @@ def _decode(url: str) -> bytes:
     try:
         # Tools wrap base64 into lines, escape it, and leave out its padding.
         digits = _unescaped(payload.encode()).translate(None, _SPACES).rstrip(b"=")
-        return base64.b64decode(digits + b"=" * (-len(digits) % 4), validate=True)
+        if b"=" in digits:
+            raise ValueError
+        # In pieces, between which the event loop can have the interpreter.
+        pieces = (digits[start : start + MIB] for start in range(0, len(digits), MIB))
+        return b"".join(base64.b64decode(each + b"=" * (-len(each) % 4), validate=True) for each in pieces)
     except ValueError:
         raise _Refused("holds invalid base64; encode the file again") from None
 

@@ -1,13 +1,14 @@
-"""A job's bytes as a streamed response."""
+"""A job's bytes as a response."""
 
 import json
-from collections.abc import AsyncIterator, Callable, Mapping
+from collections.abc import AsyncIterator, Callable, Mapping, Sequence
 from contextlib import suppress
 
 from starlette.requests import ClientDisconnect
-from starlette.responses import StreamingResponse
+from starlette.responses import Response, StreamingResponse
 from starlette.types import Receive, Scope, Send
 
+from omnihal.server.bodies import MIB
 from omnihal.server.errors import ApiError
 from omnihal.server.job import Job, unless_hung_up
 
@@ -19,6 +20,21 @@ def event(data: object, name: str | None = None) -> bytes:
     """One server-sent event. It is ASCII, since some clients also end a line at U+2028."""
     line = f"data: {json.dumps(data, separators=(',', ':'), allow_nan=False)}\n\n"
     return (f"event: {name}\n{line}" if name else line).encode()
+
+
+def json_response(head: Mapping[str, object], name: str, entries: Sequence[bytes]) -> Response:
+    """`head`, and a list under `name`. Its entries can run to megabytes, so their own threads wrote them."""
+    listed = [piece for entry in entries for piece in (b", ", entry)][1:]
+    pieces = [json.dumps({**head, name: []}).removesuffix("]}").encode(), *listed, b"]}"]
+    if (size := sum(map(len, pieces))) <= MIB:
+        return Response(b"".join(pieces), media_type="application/json")
+
+    async def slices() -> AsyncIterator[bytes]:
+        for piece in pieces:
+            for start in range(0, len(piece), MIB):
+                yield piece[start : start + MIB]
+
+    return StreamingResponse(slices(), headers={"Content-Length": str(size)}, media_type="application/json")
 
 
 class JobResponse(StreamingResponse):

@@ -21,7 +21,7 @@ SYNONYMS = {
     "num_outputs_per_prompt": "n",
     "partial_images": "previews",
 }
-_NESTS = ("extra_params", "extra_body")
+NESTS = ("extra_params", "extra_body")
 
 
 class Controls(Schema):
@@ -55,7 +55,7 @@ class ImageFields(Controls):
         refuse_unsupported(data, PICTURE)
         names = {name: name for name in ImageFields.model_fields} | SYNONYMS
         others = [(other, name, data.get(other)) for other, name in SYNONYMS.items()]
-        for nest in _NESTS:
+        for nest in NESTS:
             if not isinstance(nested := data.get(nest, {}), dict):
                 raise ApiError(400, f"{nest} must be an object", param=nest)
             refuse_unsupported(nested, PICTURE, f"{nest}.")

@@ -22,7 +22,7 @@ from omnihal.server.image.fields import ImageFields
 from omnihal.server.image.forms import read_form
 from omnihal.server.job import Run
 from omnihal.server.photos import MAX_TOTAL_BYTES, Sources
-from omnihal.server.responses import EVENT_STREAM, JobResponse, event
+from omnihal.server.responses import EVENT_STREAM, JobResponse, event, json_response
 from omnihal.server.service import Served, Service
 
 Json = dict[str, Any]
@@ -132,9 +132,7 @@ async def _whole(request: Request, service: Service, body: ImageBody, drawing: D
     _, sizes, entries = zip(*sorted(results), strict=True)
     usage = _usage(list(drawing.tokens.values()))
     head = {"created": int(time.time()), "size": sizes[0], **_about(service, body), "usage": usage}
-    # The pictures run to megabytes, so each was written on its own thread.
-    pieces = [json.dumps(head).removesuffix("}").encode(), b', "data": [', b", ".join(entries), b"]}"]
-    return Response(b"".join(pieces), media_type="application/json")
+    return json_response(head, "data", entries)
 
 
 async def _streamed(

@@ -9,7 +9,7 @@ from omnihal.image.results import Picture, PictureChunk
 from omnihal.server.counting_painter import Tokens
 from omnihal.server.errors import ApiError, as_api_error
 from omnihal.server.image.drawing import Drawing
-from omnihal.server.image.fields import SYNONYMS, ImageFields
+from omnihal.server.image.fields import NESTS, SYNONYMS, ImageFields
 from omnihal.server.job import Run
 from omnihal.server.service import Service
 from omnihal.server.text.fields import TextBody
@@ -22,7 +22,7 @@ _OF_TEXT = ("stop", "json_schema", "regex", "logprobs", "logprob_token_ids", "ig
 
 def refuse_image_fields(body: TextBody) -> None:
     """For a chat whose reply is text."""
-    for name in (*ImageFields.model_fields, *SYNONYMS):
+    for name in (*ImageFields.model_fields, *SYNONYMS, *NESTS):
         if (body.model_extra or {}).get(name):
             raise ApiError(400, f'{name} is for drawing; set modalities to ["image"]', param=name)
 

@@ -12,7 +12,7 @@ from typing import Any
 from fastapi import Request, Response
 
 from omnihal.server.job import Run
-from omnihal.server.responses import EVENT_STREAM, JobResponse, event
+from omnihal.server.responses import EVENT_STREAM, JobResponse, event, json_response
 from omnihal.server.service import Service
 from omnihal.server.text.fields import TextBody
 from omnihal.text.results import TextChunk
@@ -74,14 +74,11 @@ async def reply(
 
     if not body.stream:
 
-        def written(index: int, run: Run) -> Iterator[tuple[int, str]]:
-            return ((index, json.dumps(entry, allow_nan=False)) for entry in entries(index, run))
+        def written(index: int, run: Run) -> Iterator[tuple[int, bytes]]:
+            return ((index, json.dumps(entry, allow_nan=False).encode()) for entry in entries(index, run))
 
         results = await service.start(*(partial(written, i) for i in range(len(choices)))).collect(request)
-        # Logprobs can run to megabytes, so each choice was written on its own thread.
-        listed = ", ".join(text for _, text in sorted(results))
-        whole = json.dumps(head | {"usage": usage()}).removesuffix("}") + f', "choices": [{listed}]}}'
-        return Response(whole, media_type="application/json")
+        return json_response(head | {"usage": usage()}, "choices", [each for _, each in sorted(results)])
 
     with_usage = bool(body.stream_options and body.stream_options.include_usage)
     if with_usage:

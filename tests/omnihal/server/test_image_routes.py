@@ -44,9 +44,14 @@ def arguments(name):
     return {"prompt": given.pop("prompt"), "size": size, "extra_body": given, **uploads}
 
 
+def alike(*pictures):
+    """A cached prefix or another batch may move a pixel by a level."""
+    first, *others = (np.array(opened(x) if isinstance(x, str) else x, int) for x in pictures)
+    return all(np.abs(other - first).max() <= TOLERANCE["uint8_max_diff"] for other in others)
+
+
 def assert_golden(data, name):
-    expected = to_image(golden(CASES[name])["image"])
-    assert np.abs(np.array(opened(data), int) - np.array(expected, int)).max() <= TOLERANCE["uint8_max_diff"]
+    assert alike(data, to_image(golden(CASES[name])["image"]))
 
 
 def part(url):
@@ -89,7 +94,8 @@ def test_a_golden_edit_is_the_same_uploaded_and_in_json(server):
     # The server may read the folder of inputs.
     images = [{"image_url": PHOTO_URL}, {"image_url": given.pop("image")[1].as_uri()}]
     reply = server.openai.images.edit(images=images, response_format="url", **given)
-    assert reply.data[0].url == "data:image/png;base64," + uploaded.data[0].b64_json
+    assert reply.data[0].url.startswith("data:image/png;base64,")
+    assert_golden(reply.data[0].url, "edit_two_images")
 
 
 @pytest.mark.parametrize("name", ["t2i_cfg", "edit_one_image"])
@@ -111,21 +117,37 @@ def test_a_stream_brings_previews_and_then_the_golden_picture(server, name):
 def test_each_of_n_pictures_can_be_drawn_again_from_its_seed(server):
     two = server.openai.images.edit(image=PHOTO, prompt="Redder.", n=2).data
     again = server.openai.images.edit(image=PHOTO, prompt="Redder.", n=2, extra_body={"seed": two[1].seed})
-    assert two[0].b64_json != two[1].b64_json == again.data[0].b64_json
+    assert alike(two[1].b64_json, again.data[0].b64_json) and not alike(two[0].b64_json, two[1].b64_json)
     assert again.data[1].seed == two[1].seed + 1
 
 
 def test_the_servers_defaults_apply_and_an_edit_keeps_its_photos_shape(server):
     def drawn(**fields):
-        return server.http.post(GENERATIONS, json=FOX | fields).raise_for_status().json()["data"]
+        return (
+            server.http.post(GENERATIONS, json=FOX | fields).raise_for_status().json()["data"][0]["b64_json"]
+        )
 
-    assert drawn(size="auto") == drawn(width=64, height=64, steps=2, cfg_scale=1) != drawn(steps=3)
-    ours = drawn(steps=3, cfg_scale=2, timestep_shift=1)
-    assert ours == drawn(num_inference_steps=3, guidance_scale=2, extra_params={"timestep_shift": 1})
-    assert ours == drawn(true_cfg_scale=2, timestep_shift=1, extra_params={"steps": 3, "t_eps": 0.02})
-    assert ours != drawn(steps=3, timestep_shift=1)
+    assert alike(drawn(size="auto"), drawn(width=64, height=64, steps=2, cfg_scale=1))
+    ours = {"steps": 3, "cfg_scale": 2, "timestep_shift": 1}
+    assert alike(
+        picture := drawn(**ours),
+        drawn(num_inference_steps=3, guidance_scale=2, extra_params={"timestep_shift": 1}),
+        drawn(true_cfg_scale=2, timestep_shift=1, extra_params={"steps": 3, "t_eps": 0.02}),
+    )
+    assert not any(alike(picture, drawn(**ours | {name: None})) for name in ours)
     Image.new("RGB", (400, 100)).save(wide := io.BytesIO(), "jpeg")
     assert server.openai.images.edit(image=wide.getvalue(), prompt="Redder.").size == "128x32"
+
+
+def test_megabytes_go_in_and_come_out(server):
+    noise = np.random.default_rng(0).integers(0, 256, (700, 700, 3), np.uint8)
+    Image.fromarray(noise).save(photo := io.BytesIO(), "png")
+    url = "data:image/png;base64," + base64.b64encode(photo.getvalue()).decode()
+    fields = {"prompt": "Redder.", "size": "640x640", "extra_body": {"seed": 1, "steps": 1}}
+    (uploaded,) = server.openai.images.edit(image=photo.getvalue(), **fields).data
+    assert len(uploaded.b64_json) > 2**20 and opened(uploaded.b64_json).size == (640, 640)
+    (linked,) = server.openai.images.edit(images=[{"image_url": url}], **fields).data
+    assert alike(linked.b64_json, uploaded.b64_json)
 
 
 def test_formats_and_compression(server):

@@ -7,10 +7,13 @@ import shutil
 import wave
 from itertools import pairwise
 
+import numpy as np
 import pytest
+from PIL import Image
 
+from omnihal.image.encoding import to_image
 from omnihal.models.text.sizes import SIZES
-from tests.image_cases import DATA
+from tests.image_cases import CASES, DATA, TOLERANCE, golden
 from tests.speech_cases import SHORT_CLIP
 
 playwright = pytest.importorskip("playwright.sync_api")
@@ -236,20 +239,13 @@ def test_a_picture_is_drawn_downloaded_edited_and_stopped(page, image_server):
     page.get_by_label("Think").check()
     press(page, "Draw")
     expect(page.get_by_role("status")).to_have_text("Done")
-    plain = {
-        "prompt": bodies[0]["prompt"],
-        "size": "64x96",
-        "steps": 6,
-        "cfg_scale": 4,
-        "seed": 5,
-        "think": True,
-    }
-    (drawn,) = image_server.http.post("/v1/images/generations", json=plain).json()["data"]
     with page.expect_download() as download:
         press(page, "Download")
-    assert download.value.path().read_bytes() == base64.b64decode(drawn["b64_json"])
+    case, drawn = CASES["t2i_think"], download.value.path()
+    difference = np.array(Image.open(drawn), int) - np.array(to_image(golden(case)["image"]))
+    assert np.abs(difference).max() <= TOLERANCE["uint8_max_diff"]
     expect(page.get_by_alt_text("The picture")).to_have_js_property("naturalHeight", 96)
-    expect(page.get_by_role("note")).to_have_text(drawn["thought"])
+    expect(page.get_by_role("note")).to_have_text(case["expected"]["text"])
     expect(figure(page, "First preview")).to_have_text(re.compile(r"\d m?s$"))
 
     page.get_by_label("Think").uncheck()
@@ -259,7 +255,7 @@ def test_a_picture_is_drawn_downloaded_edited_and_stopped(page, image_server):
     expect(page.get_by_role("note")).to_be_hidden()
     expect(page.get_by_role("status")).to_have_text("Done")
     sent = [base64.b64decode(each["image_url"].partition(",")[2]) for each in bodies[1]["images"]]
-    assert sent == [base64.b64decode(drawn["b64_json"]), PHOTO.read_bytes()]
+    assert sent == [drawn.read_bytes(), PHOTO.read_bytes()]
 
     press(page, "Remove picture-5.png")
     bound(page, IMAGES, steps=1000, size="256x256", partial_images=16, cfg_scale=1)

@@ -126,7 +126,10 @@ def test_a_failed_sleep_or_wake_is_reported_and_changes_nothing(server, monkeypa
 
 def test_a_worker_that_ends_asleep_is_replaced_only_by_a_wake(server, monkeypatch):
     server.http.post("/sleep").raise_for_status()
-    server.service.supervisor.client.close()
+    client, noticed = server.service.supervisor.client, []
+    client.close()
+    monkeypatch.setattr(client, "close", lambda: noticed.append(True))
+    wait_until(lambda: len(noticed) > 1, 10)  # The supervisor goes on watching, and starts nothing.
     with monkeypatch.context() as patch:
         patch.setattr(Plan, "start", fail)
         assert server.http.post("/sleep?level=2").is_success and server.http.get("/metrics").is_success
