@@ -49,6 +49,8 @@ class WorkerSettings:
     threads: int | None = None
     own_process: bool = False
     """False in a thread of the caller's process, which gets only the flags that correctness needs."""
+    ranks: int = 1
+    """How many workers share this machine's cores."""
 
 
 @dataclass(frozen=True)
@@ -127,8 +129,8 @@ class Platform:
         with ExitStack() as stack:
             if settings.dtype == torch.float32:
                 stack.enter_context(hold_true_float32())
-            if settings.own_process and settings.threads:
-                torch.set_num_threads(settings.threads)
+            if settings.own_process and (settings.threads or settings.ranks > 1):
+                torch.set_num_threads(settings.threads or max(torch.get_num_threads() // settings.ranks, 1))
             if settings.own_process and settings.compile:
                 stack.enter_context(compiler_options())
             yield

@@ -160,10 +160,13 @@ def _require_usable(name: str, simulate: bool | str) -> None:
         raise DeviceUnavailable(f"{name} is not usable: {verdict.reason}")
 
 
-def open_platform(device: str = "auto", simulate: bool | str = False) -> Platform:
+def open_platform(
+    device: str = "auto", simulate: bool | str = False, *, rank: int = 0, ranks: int = 1
+) -> Platform:
     """The platform for a device name. A named device that is absent is an error.
 
     `simulate` runs it over the simulator. A string also sets options: `"arch=2.1,memory=2GiB"`.
+    Several `ranks` take the devices from the named one on, or share the CPU.
     """
     name, index = parse_device(device)
     wanted = _wanted_simulation(name, simulate)
@@ -173,7 +176,14 @@ def open_platform(device: str = "auto", simulate: bool | str = False) -> Platfor
     if wanted is not None:
         simulation.start(wanted, plugin.stand_in)
     _require_usable(name, simulate)
-    count = plugin.platform(0).info.device_count if index else 1
+    if wanted is not None or plugin.platform.device_type == "cpu":  # Each process simulates its own.
+        rank, ranks = 0, 1
+    count = plugin.platform(0).info.device_count if index + ranks > 1 else 1
     if index >= count:
         raise DeviceUnavailable(f"there is no {name}:{index}; this machine has {count}, numbered from 0")
-    return plugin.platform(index)
+    if index + ranks > count:
+        raise DeviceUnavailable(
+            f"{ranks} ranks need {name}:{index} to {name}:{index + ranks - 1}, and this machine has {count}, "
+            "numbered from 0; lower tensor_parallel or cfg_parallel"
+        )
+    return plugin.platform(index + rank)

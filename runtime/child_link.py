@@ -5,9 +5,47 @@ import socket
 import subprocess
 import sys
 from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
 from multiprocessing.connection import Connection
+from pathlib import Path
 
 from omnihal.platforms.registry import child_environment
+
+_MOST_LINKS = 253  # That one message can carry.
+
+
+@dataclass(frozen=True)
+class Seat:
+    """A worker's first message."""
+
+    rank: int
+    folder: Path | None
+    """Private to the ranks, if there are several."""
+
+    def give(self, connection: Connection, links: Sequence[socket.socket]) -> None:
+        """The child also gets its ends of the `links` to other ranks."""
+        connection.send(self)
+        with _as_socket(connection) as carrier:
+            socket.send_fds(carrier, [b"."], [link.fileno() for link in links])
+
+    @staticmethod
+    def take(connection: Connection) -> tuple["Seat", list[Connection]]:
+        seat = connection.recv()
+        with _as_socket(connection) as carrier:
+            descriptors = socket.recv_fds(carrier, 1, _MOST_LINKS)[1]
+        return seat, [_private(descriptor) for descriptor in descriptors]
+
+
+def _as_socket(connection: Connection) -> socket.socket:
+    carrier = socket.socket(fileno=os.dup(connection.fileno()))
+    carrier.setblocking(True)  # Whatever the default timeout is.
+    return carrier
+
+
+def _private(descriptor: int) -> Connection:
+    os.set_inheritable(descriptor, False)
+    os.set_blocking(descriptor, True)
+    return Connection(descriptor)
 
 
 def start_child(
@@ -43,7 +81,4 @@ def start_child(
 
 def connect_to_parent() -> Connection:
     """The child's end."""
-    descriptor = int(sys.argv[1])
-    os.set_inheritable(descriptor, False)
-    os.set_blocking(descriptor, True)
-    return Connection(descriptor)
+    return _private(int(sys.argv[1]))

@@ -1,99 +1,67 @@
-"""A worker in a process of its own. This module is both the parent's side and the child's program.
-
-Messages are pickled over a socket pair that only the two processes hold. Each side sees the other's end,
-however sudden, as the end of that socket.
-"""
+"""The program of a worker's process, or of one rank's. `children.py` is the parent's side."""
 
 import logging
 import os
-import subprocess
+import shutil
+import signal
 import threading
 from contextlib import suppress
 from multiprocessing.connection import Connection
+from typing import Any, NoReturn
 
-from omnihal.platforms.errors import describe
-from omnihal.runtime.child_link import connect_to_parent, start_child
-from omnihal.runtime.errors import EngineError
+from omnihal.runtime.child_link import Seat, connect_to_parent
 from omnihal.runtime.inbox import Inbox
-from omnihal.runtime.loaded_model import Job
-from omnihal.runtime.messages import Close, Command, Stopped
-from omnihal.runtime.worker import Send, work
+from omnihal.runtime.lockstep import SINGLE
+from omnihal.runtime.messages import Reply, Stopped
+from omnihal.runtime.peers import Fault, Peers
+from omnihal.runtime.worker import work
 
 log = logging.getLogger("omnihal")
 
-EXIT_SECONDS = 10
-
-
-def work_in_child(job: Job, inbox: Inbox, send: Send) -> None:
-    """As `worker.work`, with the engine in a child."""
-    try:
-        # It prints to standard error, since the parent's standard output may be carrying its results.
-        program = ["-m", "omnihal.runtime.child_process"]
-        child, connection = start_child(program, job.settings.device, job.settings.simulate, output=2)
-    except Exception as error:
-        send(Stopped(EngineError(f"the worker process does not start: {describe(error)}")))
-        return
-    sender = threading.Thread(target=_forward, args=(job, inbox, connection), daemon=True)
-    sender.start()
-    last = None
-    with suppress(Exception):  # Whatever breaks the connection, the callers must hear of it.
-        while last is None:
-            message = connection.recv()
-            if isinstance(message, Stopped):
-                last = message
-            elif isinstance(message, logging.LogRecord):
-                log.log(message.levelno, "%s", message.msg)
-            else:
-                send(message)
-    inbox.put(Close())
-    try:
-        child.wait(EXIT_SECONDS)
-    except subprocess.TimeoutExpired:
-        child.kill()
-    status = child.wait()
-    sender.join()
-    connection.close()
-    send(last or Stopped(EngineError(f"the worker process ended unexpectedly, with status {status}")))
-
-
-def _forward(job: Job, inbox: Inbox, connection: Connection) -> None:
-    message: Job | Command = job
-    with suppress(OSError):
-        connection.send(message)
-        while not isinstance(message, Close):
-            message = inbox.get()
-            connection.send(message)
-
 
 class _Parent(logging.Handler):
-    def __init__(self, connection: Connection) -> None:
-        super().__init__()
-        self._connection, self._sending = connection, threading.Lock()
+    """It hears only of rank 0's replies and logs, and of every rank's end."""
 
-    def send(self, message: object) -> None:
-        with self._sending, suppress(OSError):  # `listen` sees that the parent has gone.
-            self._connection.send(message)
+    def __init__(self, connection: Connection, seat: Seat) -> None:
+        super().__init__()
+        self._connection, self._seat, self._sending = connection, seat, threading.Lock()
+
+    def send(self, message: Reply | Fault | logging.LogRecord) -> None:
+        if self._seat.rank == 0 or isinstance(message, Stopped | Fault):
+            with self._sending, suppress(OSError):  # `listen` sees that the parent has gone.
+                self._connection.send(message)
 
     def emit(self, record: logging.LogRecord) -> None:
         self.send(logging.makeLogRecord({"levelno": record.levelno, "msg": record.getMessage()}))
 
-    def listen(self, inbox: Inbox) -> None:
+    def receive(self) -> Any:
         with suppress(EOFError, OSError):
-            while True:
-                inbox.put(self._connection.recv())
+            return self._connection.recv()
+        if self._seat.folder:
+            shutil.rmtree(self._seat.folder, ignore_errors=True)
         os._exit(1)  # At once, even in mid-load: the device's memory must not outlive the parent.
 
+    def listen(self, inbox: Inbox) -> None:
+        while True:
+            inbox.put(self.receive())
 
-def _main() -> None:
-    connection = connect_to_parent()
-    job = connection.recv()
-    parent = _Parent(connection)
+    def stop(self, fault: Fault) -> NoReturn:
+        """The parent kills every rank. Until then this one holds its sockets, so that no peer echoes it."""
+        self.send(fault)
+        while True:
+            signal.pause()
+
+
+def serve(connection: Connection) -> None:
+    seat, links = Seat.take(connection)
+    parent, inbox = _Parent(connection, seat), Inbox()
+    job = parent.receive()
     log.addHandler(parent)
     log.propagate = False
-    inbox = Inbox()
     threading.Thread(target=parent.listen, args=(inbox,), daemon=True).start()
-    work(job, inbox, parent.send, own_process=True)
+    lockstep = Peers(seat.rank, job.settings, seat.folder, links, parent.stop) if seat.folder else SINGLE
+    work(job, inbox, parent.send, own_process=True, lockstep=lockstep)
 
 
 if __name__ == "__main__":
-    _main()
+    serve(connect_to_parent())

@@ -7,11 +7,12 @@ from collections.abc import Callable, Generator
 from contextlib import closing
 from functools import partial
 
+from omnihal.platforms.collectives import check_collectives
 from omnihal.platforms.errors import Error
 from omnihal.platforms.registry import needs_own_process
 from omnihal.runtime import checks
 from omnihal.runtime.cancellation import Cancellation
-from omnihal.runtime.child_process import work_in_child
+from omnihal.runtime.children import work_in_children
 from omnihal.runtime.errors import Asleep
 from omnihal.runtime.inbox import Inbox
 from omnihal.runtime.loaded_model import Job
@@ -47,9 +48,15 @@ class Client:
     def __init__(self, job: Job) -> None:
         """Returns once the model is loaded."""
         settings = job.settings
-        in_child = settings.worker == "process" or (
-            settings.worker == "auto"
-            and (settings.changes_process or needs_own_process(settings.device, settings.simulate))
+        if settings.ranks > 1:
+            check_collectives()
+        in_child = (
+            settings.ranks > 1
+            or settings.worker == "process"
+            or (
+                settings.worker == "auto"
+                and (settings.changes_process or needs_own_process(settings.device, settings.simulate))
+            )
         )
         self._inbox = Inbox()
         self._mailboxes = Mailboxes()
@@ -58,7 +65,7 @@ class Client:
         self.asleep = False
         """From the call of `sleep` until `wake` has returned."""
         box = self._mailboxes.open(START)
-        host = work_in_child if in_child else partial(work, own_process=False)
+        host = work_in_children if in_child else partial(work, own_process=False)
         arguments = (job, self._inbox, self._mailboxes.deliver)
         thread = threading.Thread(target=host, args=arguments, name="omnihal engine", daemon=True)
         self.close = weakref.finalize(self, _stop, self._inbox, thread)

@@ -11,8 +11,8 @@ from omnihal.platforms import Platform, WorkerSettings
 from omnihal.platforms.errors import DeviceUnavailable
 from omnihal.runtime.errors import Asleep, as_error
 from omnihal.runtime.loaded_model import Job, LoadedModel
+from omnihal.runtime.lockstep import SINGLE, Lockstep
 from omnihal.runtime.messages import Failure, Feed, KernelUse, Output, Request, Result, Stats
-from omnihal.runtime.ranks import Ranks
 from omnihal.runtime.refinement import Progress, Refinement
 from omnihal.runtime.scheduler import Scheduler
 from omnihal.runtime.snapshot_ring import Lease
@@ -36,7 +36,11 @@ class _Launch:
 
 @contextmanager
 def open_engine(
-    platform: Platform, job: Job, own_process: bool = False, check_open: Callable[[], None] = lambda: None
+    platform: Platform,
+    job: Job,
+    own_process: bool = False,
+    check_open: Callable[[], None] = lambda: None,
+    lockstep: Lockstep = SINGLE,
 ) -> Iterator["Engine"]:
     """The one place that enters the execution mode. Use the engine inside, on this thread.
 
@@ -46,23 +50,27 @@ def open_engine(
     if settings.compile and not platform.info.compiles:
         raise DeviceUnavailable(f"torch.compile has no backend for {platform.info.name}; leave compile off")
     worker = WorkerSettings(
-        settings.resolve_dtype(platform.info), settings.compile, settings.threads, own_process
+        settings.resolve_dtype(platform.info), settings.compile, settings.threads, own_process, settings.ranks
     )
-    with platform.configure_worker(0, worker), platform.execution_mode():
-        engine = Engine(LoadedModel(platform, job, Ranks(), check_open), check_open)
+    with platform.configure_worker(lockstep.rank, worker), platform.execution_mode():
+        engine = Engine(LoadedModel(platform, job, lockstep, check_open))
         try:
             yield engine
+        except BaseException as error:
+            lockstep.abandon(error)
+            raise
         finally:
             try:
                 platform.synchronize()
                 engine.graphs.release()
+                lockstep.disconnect()
             finally:
                 vars(engine).clear()  # Its memory goes now, whoever still refers to it.
 
 
 class Engine:
-    def __init__(self, model: LoadedModel, check_open: Callable[[], None]) -> None:
-        self._model, self._check_open = model, check_open
+    def __init__(self, model: LoadedModel) -> None:
+        self._model, self._lockstep = model, model.lockstep
         self.graphs, self.ready = model.graphs, model.ready
         self._scheduler = Scheduler(model.ready.limits, model.job.settings.prefix_cache)
         self._awake: Stages | None = Stages(model, self._scheduler)
@@ -142,7 +150,9 @@ class Engine:
         if self._half_launched:
             return self._resolve() if launches else self._continue(*self._half_launched)
         if launches and (
-            len(launches) == stages.ring.depth or launches[-1].hurry or launches[0].lease.has_landed()
+            len(launches) == stages.ring.depth
+            or launches[-1].hurry
+            or self._lockstep.follow("a landing", launches[0].lease.has_landed())
         ):
             return self._resolve()
         if self._fed_at:
@@ -151,7 +161,8 @@ class Engine:
         idle = not offers and not launches
         self._stalled = idle and not generator.compiling
         if offers:
-            replies = self._launch(self._urgency.choose(offers, monotonic()))
+            offer = self._choose(offers)
+            replies = self._launch(offer)
         else:
             replies = self._resolve() if launches else []
         if generator.compiling:
@@ -168,7 +179,7 @@ class Engine:
     def warm_up(self) -> None:
         """Settles every kernel and captures every graph that a request can need. Call `settle` first."""
         for run in self._stages.warm_ups():
-            self._check_open()
+            self._model.proceed()
             lease = self._stages.ring.next()
             try:
                 run(lease)
@@ -192,9 +203,11 @@ class Engine:
         if self._awake:
             return
         try:
-            self._awake = Stages(self._model, self._scheduler)
-            if self._warm:
-                self.warm_up()
+            with self._lockstep.together("the wake"):
+                self._awake = Stages(self._model, self._scheduler)
+            with self._lockstep.together("the warm-up"):
+                if self._warm:
+                    self.warm_up()
         except Exception as error:
             failure = as_error(error)
             self._leave_device()
@@ -212,7 +225,7 @@ class Engine:
             free_pages=scheduler.pool.free,
             total_pages=scheduler.pool.total,
             cached_tokens=scheduler.cached_rows,
-            fallbacks=tuple(map(str, self._model.fallbacks.all())),
+            fallbacks=self._model.all_fallbacks(),
             running=len(self._open) - waiting,
             waiting=waiting,
         )
@@ -231,9 +244,16 @@ class Engine:
         generator, decoder = self._stages.generator, self._stages.decoder
         if not (self._scheduler.next_waiting or (decoder and decoder.is_crowded)):
             return
-        for id, fed_at in self._fed_at.items():
-            if monotonic() - fed_at >= PAUSE_SECONDS and generator.set_aside(id) and decoder:
+        unfed = [id for id, fed_at in self._fed_at.items() if monotonic() - fed_at >= PAUSE_SECONDS]
+        for id in self._lockstep.follow("the paused requests", unfed):
+            if generator.set_aside(id) and decoder:
                 decoder.set_aside(id)
+
+    def _choose(self, offers: Sequence[Offer]) -> Offer:
+        chosen = self._urgency.choose(offers, monotonic())
+        return (
+            offers[self._lockstep.follow("the next launch", offers.index(chosen))] if offers[1:] else chosen
+        )
 
     def _launch(self, offer: Offer) -> list[Result]:
         return self._continue(offer, self._stages.ring.next())
@@ -243,10 +263,12 @@ class Engine:
         try:
             launched = offer.launch(lease)
         except Exception as error:
+            failure = as_error(error)
+            self._lockstep.confirm_launch(offer.ids, failure)
             lease.seal()  # Its uploads may be under way. A device beyond use raises here or on landing.
             self._in_flight.append(_Launch(lease, lambda results: [], hurry=True))
-            running = (id for id in offer.ids if id in self._open)
-            return self._deliver([Failure(id, as_error(error)) for id in running])
+            return self._deliver([Failure(id, failure) for id in offer.ids if id in self._open])
+        self._lockstep.confirm_launch(offer.ids, None)
         if isinstance(launched, Offer):
             self._half_launched = launched, lease
         else:
@@ -256,7 +278,9 @@ class Engine:
     def _resolve(self) -> list[Result]:
         launch, stages = self._in_flight.popleft(), self._stages
         replies: list[Result] = []
-        for reply in launch.resolve(launch.lease.collect()):
+        resolved = launch.resolve(launch.lease.collect())
+        self._lockstep.confirm_results(resolved)
+        for reply in resolved:
             if not isinstance(reply, Output) or reply.signal is not None:
                 replies.append(reply)
             elif stages.iterative and reply.id in stages.iterative.jobs:

@@ -13,6 +13,7 @@ from omnihal.runtime.generation import Generation, Loan
 from omnihal.runtime.generator_steps import GeneratorSteps
 from omnihal.runtime.grammars import Grammars, Matcher
 from omnihal.runtime.kept_rows import Span
+from omnihal.runtime.lockstep import Lockstep
 from omnihal.runtime.messages import Failure, Feed, FinishReason, Output, Request
 from omnihal.runtime.readings import Readings
 from omnihal.runtime.scheduler import Chunk, Scheduler
@@ -21,8 +22,10 @@ from omnihal.runtime.stage import Offer, Resolve
 
 
 class GeneratorStage:
-    def __init__(self, steps: GeneratorSteps, scheduler: Scheduler, grammars: Grammars | None) -> None:
-        self.steps, self.scheduler, self.grammars = steps, scheduler, grammars
+    def __init__(
+        self, steps: GeneratorSteps, scheduler: Scheduler, grammars: Grammars | None, lockstep: Lockstep
+    ) -> None:
+        self.steps, self.scheduler, self.grammars, self._lockstep = steps, scheduler, grammars, lockstep
         self._generations: dict[int, Generation] = {}
         self.compiling: dict[Future[Matcher], Generation] = {}
         """The scheduler has yet to hear of these."""
@@ -37,10 +40,11 @@ class GeneratorStage:
             self.compiling[self.grammars.compile(request.grammar, request.stop_ids)] = generation
 
     def schedule_compiled(self, patience: float) -> list[Failure]:
-        """Waits up to `patience` seconds for a grammar."""
+        """Waits up to `patience` seconds for a grammar. It counts as compiled once it is on every rank."""
         done = wait(self.compiling, patience, FIRST_COMPLETED).done
+        by_rank = self._lockstep.share("the grammars", {self.compiling[future].id for future in done})
         failures = []
-        for future in [future for future in self.compiling if future in done]:
+        for future in [future for future, g in self.compiling.items() if all(g.id in ids for ids in by_rank)]:
             generation = self.compiling.pop(future)
             if error := future.exception():
                 failures.append(Failure(generation.id, _constraint_failed(error)))

@@ -8,6 +8,7 @@ from omnihal.platforms import Graph, Platform
 from omnihal.platforms.errors import describe
 from omnihal.platforms.fallbacks import Fallbacks
 from omnihal.platforms.ops.table import OpTable
+from omnihal.runtime.lockstep import SINGLE, Lockstep
 
 Work = Callable[[], Any]
 """Device work that reads and writes only tensors which outlive it, so graphs replay in any order.
@@ -35,8 +36,15 @@ def powers_of_two(smallest: int, largest: int) -> list[int]:
 
 
 class GraphRegistry:
-    def __init__(self, platform: Platform, ops: OpTable, fallbacks: Fallbacks, enabled: bool) -> None:
-        self._platform, self._ops, self._fallbacks = platform, ops, fallbacks
+    def __init__(
+        self,
+        platform: Platform,
+        ops: OpTable,
+        fallbacks: Fallbacks,
+        enabled: bool,
+        lockstep: Lockstep = SINGLE,
+    ) -> None:
+        self._platform, self._ops, self._fallbacks, self._lockstep = platform, ops, fallbacks, lockstep
         self.enabled = enabled and platform.info.graphs
         self._recordings: dict[str, _Recording | None] = {}  # None where the capture failed.
         self.replays = self.eager_decode_steps = 0
@@ -51,17 +59,22 @@ class GraphRegistry:
     def capture(self, name: str, work: Work) -> None:
         """Runs the work once, which settles and compiles its kernels, and then records it.
 
-        Its inputs must be all padding, so that the run touches no request's state.
+        Its inputs must be all padding, so that the run touches no request's state. Either every rank
+        keeps its graph, or none does.
         """
         work()
+        subject, recording = f"the graph for {name}", None
         try:
-            with self._ops.collecting_preludes() as preludes, self._platform.capture() as graph:
-                left = work()
+            with self._lockstep.together(subject), self._lockstep.recording():
+                with self._ops.collecting_preludes() as preludes, self._platform.capture() as graph:
+                    left = work()
+                recording = _Recording(graph, preludes, left)
         except Exception as error:
-            self._fallbacks.report(f"the graph for {name}", describe(error))
-            self._recordings[name] = None
-        else:
-            self._recordings[name] = _Recording(graph, preludes, left)
+            if recording:
+                recording.graph.release()
+            self._fallbacks.report(subject, describe(error))
+            recording = None
+        self._recordings[name] = recording
 
     def run(self, name: str, work: Work) -> Run:
         """Replays the named graph, or calls the work where there is none."""
@@ -70,7 +83,7 @@ class GraphRegistry:
             return Run(False, work())
         for prelude in recording.preludes:
             prelude()
-        recording.graph.replay()
+        self._lockstep.replay(name, recording.graph)
         self.replays += 1
         return Run(True, recording.left)
 

@@ -1,10 +1,12 @@
 """A model's weights on a device, with the kernels, graphs and limits that go with them."""
 
+import math
 from collections import Counter
 from collections.abc import Callable
 from dataclasses import dataclass
 
-from omnihal.platforms import Platform
+from omnihal.platforms import Memory, Platform
+from omnihal.platforms.errors import DeviceUnavailable
 from omnihal.platforms.fallbacks import Fallbacks
 from omnihal.platforms.ops.selection import Selector, dtype_name
 from omnihal.platforms.ops.table import OpTable
@@ -12,9 +14,11 @@ from omnihal.runtime.checkpoint import Checkpoint
 from omnihal.runtime.errors import CheckpointError
 from omnihal.runtime.graph_registry import GraphRegistry
 from omnihal.runtime.host_copy import HostCopy
+from omnihal.runtime.lockstep import Lockstep
 from omnihal.runtime.messages import KernelUse, Ready
 from omnihal.runtime.pipeline import Blueprint, Pipeline
-from omnihal.runtime.ranks import Group, Ranks
+from omnihal.runtime.rank_ops import RankOps
+from omnihal.runtime.ranks import Group
 from omnihal.runtime.settings import Settings, resolve_limits
 from omnihal.runtime.weights import WeightLoader
 
@@ -29,23 +33,38 @@ class Job:
 
 
 class LoadedModel:
-    def __init__(self, platform: Platform, job: Job, ranks: Ranks, check_open: Callable[[], None]) -> None:
+    def __init__(
+        self, platform: Platform, job: Job, lockstep: Lockstep, check_open: Callable[[], None]
+    ) -> None:
         settings, info = job.settings, platform.info
         dtype = settings.resolve_dtype(info)
-        self.platform, self.job, self.ranks = platform, job, ranks
+        self.platform, self.job, self.lockstep, self._check_open = platform, job, lockstep, check_open
+        kinds = lockstep.share(
+            "the devices", (dtype, settings.graphs and info.graphs, info.collective_backend)
+        )
+        if len(set(kinds)) > 1:
+            raise DeviceUnavailable(
+                "the ranks' devices differ in default dtype, graphs or collectives; use devices of one kind"
+            )
+        self.ranks = lockstep.connect(platform)
         self.fallbacks = Fallbacks(settings.strict)
         fused = settings.kernels == "auto"
-        self.ops = OpTable(
-            Selector(platform, self.fallbacks, fused=fused, graphs=settings.graphs, compile=settings.compile)
+        selector = Selector(
+            platform, self.fallbacks, fused=fused, graphs=settings.graphs, compile=settings.compile
         )
-        self.graphs = GraphRegistry(platform, self.ops, self.fallbacks, settings.graphs)
+        self.ops = (
+            RankOps(selector, lockstep, self.ranks, settings.compile)
+            if settings.ranks > 1
+            else OpTable(selector)
+        )
+        self.graphs = GraphRegistry(platform, self.ops, self.fallbacks, settings.graphs, lockstep)
         self._loader = WeightLoader(
             job.checkpoint,
             dtype,
             platform.device,
             settings.random_weights,
-            check_open,
-            ranks.tensor,
+            self.proceed,
+            self.ranks.tensor,
             settings.lora,
             settings.lora_scale,
         )
@@ -53,25 +72,40 @@ class LoadedModel:
         self._on_host: HostCopy[Pipeline] | None = None
         self._pipeline: Pipeline | None = None
 
-        free_at_first = platform.memory().free
+        free_at_first = self._memory().free
         attention = self.pipeline().generator.attention
-        page_size = self.ops.page_size(attention.spec())
+        page_size = math.lcm(*lockstep.share("the page size", self.ops.page_size(attention.spec())))
         platform.release_memory()
-        memory = platform.memory()
+        memory = self._memory()
+        allowance = settings.allowance(memory.total, taken=free_at_first - memory.free)
         limits = resolve_limits(
             settings,
             job.blueprint.max_context,
             page_size,
             attention.token_bytes,
-            memory.free,
-            settings.allowance(memory.total, taken=free_at_first - memory.free),
+            min(lockstep.share("the free memory", memory.free)),
+            None if allowance is None else min(lockstep.share("the allowed memory", allowance)),
             contexts=2 if self.pipeline().iterative else 1,  # A refinement holds several prefixes at once.
         )
         self.ready = Ready(info, dtype, limits, (limits.pages + 1) * page_size * attention.token_bytes)
 
+    def proceed(self) -> None:
+        """Comes before each piece of a load or a warm-up, and raises to abandon it."""
+        self._check_open()
+        self.lockstep.advance(slow=True)
+
+    def _memory(self) -> Memory:
+        """This rank's. Ranks that use the host's have equal parts, measured while none of them loads."""
+        self.lockstep.share("the memory", None)
+        memory = self.platform.memory()
+        self.lockstep.share("the memory", None)
+        parts = self.job.settings.ranks if "memory" in self.platform.info.defaults else 1
+        return Memory(memory.free // parts, memory.total // parts)
+
     def pipeline(self) -> Pipeline:
         """Puts the weights on the device if they are not there: from the host's copy, or else the files."""
         if self._pipeline is None and self._on_host:
+            self.lockstep.advance(slow=True)
             self._pipeline = self._on_host.restore()
         elif self._pipeline is None:
             if self._loader.fingerprint() != self._files:
@@ -83,7 +117,10 @@ class LoadedModel:
         return self._pipeline
 
     def copy_to_host(self) -> None:
-        self._on_host = HostCopy(self.pipeline(), self.platform.device, (OpTable, WeightLoader, Group))
+        with self.lockstep.together("the copy to the host"):
+            self.lockstep.advance(slow=True)
+            on_host = HostCopy(self.pipeline(), self.platform.device, (OpTable, WeightLoader, Group))
+        self._on_host = on_host
 
     def drop_host_copy(self) -> None:
         self._on_host = None
@@ -92,6 +129,14 @@ class LoadedModel:
         self.platform.synchronize()
         self.graphs.release()
         self._pipeline = None
+
+    def all_fallbacks(self) -> tuple[str, ...]:
+        """Rank 0's, and then those that only other ranks have."""
+        first, *others = self.lockstep.share("the fallbacks", list(map(str, self.fallbacks.all())))
+        more = (
+            f"rank {rank}: {one}" for rank, own in enumerate(others, 1) for one in own if one not in first
+        )
+        return (*first, *more)
 
     def kernels(self) -> tuple[KernelUse, ...]:
         uses = Counter(

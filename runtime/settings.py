@@ -40,6 +40,7 @@ class Settings:
     memory_fraction: float | None = None
     tensor_parallel: int = 1
     cfg_parallel: int = 1
+    rank_timeout: float = 60.0
     lora: str | None = None
     lora_scale: float = 1.0
     random_weights: bool = False
@@ -54,7 +55,13 @@ class Settings:
         settings = Settings(**{name: _checked(name, v) for name, v in given.items() if v is not None})
         if settings.worker == "thread" and settings.changes_process:
             raise InvalidRequest("compile and threads change a whole process, so they need worker='process'")
+        if settings.worker == "thread" and settings.ranks > 1:
+            raise InvalidRequest("each of several ranks is a process, so they need worker='process'")
         return settings
+
+    @property
+    def ranks(self) -> int:
+        return self.tensor_parallel * self.cfg_parallel
 
     @property
     def changes_process(self) -> bool:
@@ -95,6 +102,8 @@ def _checked(name: str, value: object) -> Any:
         return checks.integer(name, value, *_RANGES[name])
     if name == "memory_fraction":
         return checks.number(name, value, 0.001, 1)
+    if name == "rank_timeout":
+        return checks.number(name, value, 1, 86_400)
     if name == "lora_scale":
         return checks.number(name, value, -100, 100)
     if name in ("lora", "voices_dir"):

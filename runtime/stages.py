@@ -27,7 +27,7 @@ class Stages:
             self.sample_rate = pipeline.decoder.shape.sample_rate
         steps = GeneratorSteps(pipeline.generator, ops, graphs, limits, pipeline.embed_block)
         grammars = Grammars(pipeline.spellings) if pipeline.spellings else None
-        self.generator = GeneratorStage(steps, scheduler, grammars)
+        self.generator = GeneratorStage(steps, scheduler, grammars, model.lockstep)
         if pipeline.iterative:
             self.iterative = IterativeStage(
                 IterativeSteps(pipeline.iterative, steps.caches, limits, model.ranks.branches), self.generator

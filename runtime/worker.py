@@ -9,6 +9,7 @@ from omnihal.runtime.engine import Engine, open_engine
 from omnihal.runtime.errors import Asleep, EngineError, as_error
 from omnihal.runtime.inbox import CLOSED, Inbox
 from omnihal.runtime.loaded_model import Job
+from omnihal.runtime.lockstep import SINGLE, Lockstep
 from omnihal.runtime.messages import (
     Cancel,
     Close,
@@ -27,16 +28,18 @@ from omnihal.runtime.messages import (
 Send = Callable[[Reply], None]
 
 
-def work(job: Job, inbox: Inbox, send: Send, own_process: bool) -> None:
+def work(job: Job, inbox: Inbox, send: Send, own_process: bool, lockstep: Lockstep = SINGLE) -> None:
     """Sends `Ready`, serves until `Close`, and always ends by sending `Stopped`."""
-    platform = None
+    platform, settings = None, job.settings
     try:
-        platform = open_platform(job.settings.device, job.settings.simulate)
-        with open_engine(platform, job, own_process, inbox.check_open) as engine:
+        platform = open_platform(settings.device, settings.simulate, rank=lockstep.rank, ranks=settings.ranks)
+        with open_engine(platform, job, own_process, inbox.check_open, lockstep) as engine:
+            lockstep.share("the end of the load", None)
             send(engine.ready)
-            _Worker(engine, send).serve(inbox)
+            _Worker(engine, send, lockstep).serve(inbox)
         last = Stopped(EngineError(CLOSED))
     except BaseException as error:
+        lockstep.abandon(error)
         last = Stopped(as_error(error))
     if platform is not None:
         gc.collect()
@@ -46,14 +49,14 @@ def work(job: Job, inbox: Inbox, send: Send, own_process: bool) -> None:
 
 
 class _Worker:
-    def __init__(self, engine: Engine, send: Send) -> None:
-        self._engine, self._send = engine, send
+    def __init__(self, engine: Engine, send: Send, lockstep: Lockstep) -> None:
+        self._engine, self._send, self._lockstep = engine, send, lockstep
         self._sleeps: list[Sleep] = []  # They wait for the accepted requests, and no more are accepted.
 
     def serve(self, inbox: Inbox) -> None:
         engine = self._engine
         while True:
-            while command := inbox.poll(0 if self._sleeps else engine.rest):
+            while command := self._lockstep.next_command(inbox, 0 if self._sleeps else engine.rest):
                 if isinstance(command, Close):
                     return
                 self._obey(command)
@@ -98,7 +101,8 @@ class _Worker:
     @contextmanager
     def _failing_alone(self, id: int) -> Iterator[None]:
         try:
-            yield
+            with self._lockstep.together("a command"):
+                yield
         except Exception as error:
             self._engine.cancel(id)
             self._send(Failure(id, as_error(error)))

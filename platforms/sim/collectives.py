@@ -36,7 +36,10 @@ def _communicate(op: Any, args: list[Any], kwargs: dict[str, Any]) -> Any:
 
 
 def collective(op: Any, *args: Any, **kwargs: Any) -> Any:
-    """Finishes before it returns. The wait for other ranks holds up no other thread, except in a replay."""
+    """Finishes before it returns, or in a capture is only recorded.
+
+    The wait for other ranks holds up no other thread, except in a replay.
+    """
     timeline, originals = state.thread.timeline, {}
 
     def to_host(writes: bool, tensor: Tensor) -> Tensor:
@@ -52,4 +55,5 @@ def collective(op: Any, *args: Any, **kwargs: Any) -> Any:
             ]
         if timeline.capture:
             timeline.capture.tape.append(functools.partial(_communicate, op, host_args, kwargs))
+            return private.skipped_collective(op, args[0])
         return _map(_communicate(op, host_args, kwargs), lambda alias: originals[id(alias)])

@@ -107,6 +107,14 @@ def wait_for_collective(work: Any) -> None:
     _C._distributed_c10d.Work.unbox(work).wait()
 
 
+def skipped_collective(op: Any, outputs: Any) -> Any:
+    """What the op returns, with work that has already finished."""
+    done: torch.futures.Future[Any] = torch.futures.Future()
+    done.set_result([])
+    work = _C._distributed_c10d._create_work_from_future(done).boxed()
+    return (None, work, (outputs, work))[len(op._schema.returns)]
+
+
 def add_hooks(module: ModuleType) -> None:
     """What torch expects of a device module beyond its public names."""
     vars(module)["_is_in_bad_fork"] = lambda: False

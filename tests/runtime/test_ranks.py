@@ -1,0 +1,277 @@
+"""Several ranks give what one gives, and a fault in one never leaves the others waiting."""
+
+import os
+import re
+import signal
+import subprocess
+import sys
+import tempfile
+import time
+from itertools import groupby
+
+import numpy as np
+import psutil
+import pytest
+import torch
+
+import omnihal
+from omnihal.platforms import Platform, PlatformInfo, Plugin, Probe, WorkerSettings, open_platform, registry
+from omnihal.runtime.board import MEETINGS, STATE, Board, State
+from omnihal.runtime.errors import NonFiniteLogits
+from omnihal.runtime.messages import Output
+from tests.image_cases import CASES, DATA, assert_golden, settings_of
+from tests.omnihal.text import conftest as text_fixtures
+from tests.ranks import Faults, forked_ranks
+from tests.servers import wait_until
+
+TINY = {"model": "tiny-text", "random_weights": True, "dtype": "float32"}
+small_checkpoint = text_fixtures.small_checkpoint
+
+
+def write(model):
+    return model.generate([7, 8], max_tokens=8, temperature=1, seed=3, ignore_eos=True).token_ids
+
+
+@pytest.fixture(scope="module")
+def alone():
+    with omnihal.load(**TINY, device="cpu") as model:
+        return write(model)
+
+
+@pytest.fixture
+def faults(tmp_path):
+    return Faults(tmp_path)
+
+
+@pytest.fixture
+def leftovers(tmp_path, monkeypatch):
+    """Lists the ranks' folders."""
+    monkeypatch.setenv("TMPDIR", str(tmp_path))
+    monkeypatch.setattr(tempfile, "tempdir", str(tmp_path))
+    return lambda: list(tmp_path.glob("omnihal-ranks-*"))
+
+
+@pytest.mark.heavy
+def test_two_ranks_replay_graphs_and_agree_on_a_capture_that_one_fails(target, faults, alone):
+    info = open_platform(**target).info
+    if not info.simulated and "memory" not in info.defaults and info.device_count < 2:
+        pytest.skip("it needs two devices")
+    with faults.load(**target, max_batch=1, max_context=64) as model:
+        assert write(model) == alone
+        stats = model.stats()
+        assert stats.fallbacks == () and (stats.graph_replays > 0) == info.graphs
+        if not info.graphs:
+            return
+        model.sleep()
+        model.wake()
+        with faults("capture-1"):
+            assert write(model) == alone
+        fallbacks = model.stats().fallbacks
+        assert len(fallbacks) == 2 and all("rank 1: OutOfMemoryError: no room" in each for each in fallbacks)
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="it lists another process's sockets")
+def test_ranks_listen_only_on_loopback_and_end_with_a_killed_parent(leftovers):
+    script = f"import omnihal; m = omnihal.load(**{TINY}, device='cpu', tensor_parallel=2); print(); input()"
+    pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE}
+    with subprocess.Popen([sys.executable, "-uc", script], **pipes) as parent:
+        parent.stdout.readline()
+        ranks = psutil.Process(parent.pid).children()
+        addresses = {socket.laddr.ip for rank in ranks for socket in rank.net_connections()}
+        assert len(ranks) == 2 and addresses and addresses <= {"127.0.0.1", "::1"}
+        assert [folder.stat().st_mode & 0o777 for folder in leftovers()] == [0o700]
+        parent.kill()
+    wait_until(lambda: all(map(has_ended, ranks)))
+    assert leftovers() == []
+
+
+def has_ended(process):
+    try:
+        return process.status() == psutil.STATUS_ZOMBIE
+    except psutil.NoSuchProcess:
+        return True
+
+
+class Cards(Platform):
+    device_type = "meta"
+    info = PlatformInfo("cards", "card", (), device_count=4)
+    probe = classmethod(lambda cls: Probe(True))
+
+
+def test_ranks_take_the_devices_from_the_named_one_on(monkeypatch):
+    monkeypatch.setattr(registry, "_loaders", lambda: {"cards": lambda: Plugin(Cards, interface=1)})
+    assert [open_platform("cards:2", rank=rank, ranks=2).device.index for rank in (0, 1)] == [2, 3]
+    with pytest.raises(
+        omnihal.DeviceUnavailable, match="3 ranks need cards:2 to cards:4, and this machine has 4"
+    ):
+        open_platform("cards:2", ranks=3)
+
+
+@pytest.mark.parametrize(("threads", "ranks", "each"), [(None, 2, 4), (None, 16, 1), (3, 2, 3)])
+def test_ranks_share_the_cores(monkeypatch, threads, ranks, each):
+    given = []
+    monkeypatch.setattr(torch, "get_num_threads", lambda: 8)
+    monkeypatch.setattr(torch, "set_num_threads", given.append)
+    with Platform().configure_worker(1, WorkerSettings(torch.float32, False, threads, True, ranks)):
+        assert given == [each]
+
+
+def test_ranks_that_cannot_start_are_refused(monkeypatch):
+    with pytest.raises(omnihal.InvalidRequest, match="several ranks is a process, so they need worker="):
+        omnihal.load(**TINY, device="cpu", tensor_parallel=2, worker="thread")
+    monkeypatch.setattr(torch.distributed, "is_available", lambda: False)
+    with pytest.raises(omnihal.DeviceUnavailable, match=r"several ranks need torch\.distributed"):
+        omnihal.load(**TINY, device="cpu", tensor_parallel=2)
+
+
+def model_of(case):
+    return case["checkpoint"], case["lora"] or ""
+
+
+class TestForked:
+    @pytest.fixture(scope="class", autouse=True)
+    @staticmethod
+    def started():
+        with forked_ranks() as started:
+            yield started
+
+    @pytest.mark.parametrize("kind", ["tensor_parallel", "cfg_parallel"])
+    def test_two_ranks_draw_and_write_every_golden(self, kind, started):
+        for (checkpoint, _), group in groupby(sorted(CASES.values(), key=model_of), model_of):
+            cases = list(group)
+            with omnihal.load(DATA / checkpoint, device="cpu", **settings_of(cases[0]), **{kind: 2}) as model:
+                for case in cases:
+                    assert_golden(model, case)
+            assert [rank.poll() for rank in started[-2:]] == [0, 0]
+
+    def test_both_kinds_together_draw_the_adapters_golden_after_a_deep_sleep(self):
+        (case,) = (case for case in CASES.values() if case["lora"])
+        settings = settings_of(case) | {"tensor_parallel": 2, "cfg_parallel": 2}
+        with omnihal.load(DATA / case["checkpoint"], device="cpu", **settings) as model:
+            model.sleep(2)
+            model.wake()
+            assert_golden(model, case)
+            assert_golden(model, case)
+
+    def test_ranks_with_their_own_timing_kernels_and_draws_write_what_one_does(
+        self, small_checkpoint, faults
+    ):
+        calls = [{"seed": seed, "logprobs": 2, "ignore_eos": True} for seed in range(4)]
+        calls.append({"seed": 4, "regex": "[a-f]{30}"})
+
+        def traffic(model):
+            with faults("hold-0"):  # So that all of them meet in the pool.
+                options = [call | {"temperature": 1.5, "max_tokens": 50} for call in calls]
+                requests = [model._front_end.request([9] * 20, each, 128, True) for each in options]
+                cancelled, *tickets = map(model._client.submit, requests)
+            cancelled.receive()
+            cancelled.close()
+            return [Output.join(list(ticket.outputs())) for ticket in tickets], model.stats()
+
+        settings = {"kv_tokens": 128, "max_context": 128}
+        with omnihal.load(small_checkpoint, device="cpu", random_weights=True, **settings) as model:
+            expected, _ = traffic(model)
+        with (
+            faults("late-1", "other_kernel-1", "other_draw-1"),
+            faults.load(small_checkpoint, **settings) as model,
+        ):
+            outputs, stats = traffic(model)
+        assert [output.ids.tolist() for output in outputs] == [output.ids.tolist() for output in expected]
+        text = model._front_end.detokenizer().add(outputs[-1].ids[:, 0].tolist(), last=True)
+        assert re.fullmatch("[a-f]{30}", text)
+        for output, wanted in zip(outputs[:-1], expected, strict=False):
+            logprobs = ([each.logprob for each in one.readings.logprobs] for one in (output, wanted))
+            np.testing.assert_allclose(*logprobs, rtol=0, atol=1e-4)
+        assert stats.preemptions > 0 and stats.free_pages == stats.total_pages == 128 // 32
+        assert stats.fallbacks == ("rank 1: a kernel: it is planted",)
+
+    def test_the_pool_fits_the_rank_with_the_least_memory(self, faults):
+        pages = []
+        for small in (["small-1"], ["small-0", "small-1"], []):
+            with faults(*small), faults.load() as model:
+                pages.append(model.stats().total_pages)
+        assert pages[0] == pages[1] < pages[2]
+
+    def test_what_all_ranks_meet_alike_fails_only_its_request(self, faults, alone):
+        with faults.load() as model:
+            with faults("raise-0", "raise-1"), pytest.raises(omnihal.Error, match=r"^OutOfMemoryError: no"):
+                write(model)
+            with faults("nan-1"), pytest.raises(NonFiniteLogits):
+                write(model)
+            assert write(model) == alone
+            assert (stats := model.stats()).free_pages == stats.total_pages
+
+    def test_a_sleep_or_a_wake_that_fails_on_one_rank_is_undone_on_all(self, faults, alone):
+        with faults.load(max_batch=1, max_context=32) as model:
+            with faults("no_host-1"), pytest.raises(omnihal.Error, match="rank 1: MemoryError"):
+                model.sleep(1)
+            assert write(model) == alone
+            model.warm_up()
+            model.sleep(1)
+            model.wake()
+            assert write(model) == alone
+            model.sleep(2)
+            with faults("unreadable-1"), pytest.raises(omnihal.CheckpointError, match="rank 1: the disk"):
+                model.wake()
+            with pytest.raises(omnihal.Asleep):
+                write(model)
+            model.wake()
+            assert write(model) == alone
+
+    @pytest.mark.parametrize(
+        ("fault", "cause"),
+        [
+            ("raise-0", "rank 0: OutOfMemoryError: no room"),
+            ("raise-1", "rank 1: OutOfMemoryError: no room"),
+            ("die-0", "rank 0: the worker process ended unexpectedly, with status -9"),
+            ("die-1", "rank 1: the worker process ended unexpectedly, with status -9"),
+            ("stall-1", "rank 1 made no progress for 3 s"),
+            ("skip-1", "rank . is out of step: its collectives differ from those of rank ."),
+            ("skip_last-0", "rank 0 is out of step: it skipped a collective of rank 1"),
+            ("skip_last-1", "rank 1 is out of step: it skipped a collective of rank 0"),
+            ("other_ids-1", "rank 1 is out of step: it differs from rank 0 in the results of a step"),
+        ],
+    )
+    def test_a_fault_in_one_rank_stops_all_with_its_cause(self, faults, started, leftovers, fault, cause):
+        with faults.load(rank_timeout=3 if "stall" in fault else None) as model:
+            write(model)
+            with faults(fault):
+                for _ in range(2):
+                    with pytest.raises(omnihal.Error, match=f"^{cause}"):
+                        write(model)
+            assert None not in [rank.poll() for rank in started[-2:]] and leftovers() == []
+
+    def test_a_rank_that_freezes_while_idle_is_named_at_the_next_request(self, faults, started):
+        with faults.load(rank_timeout=1) as model:
+            os.kill(started[-1].pid, signal.SIGSTOP)
+            with pytest.raises(omnihal.Error, match=r"^rank 1 made no progress for 1 s"):
+                model.stats()
+
+    def test_neither_a_slow_load_nor_idleness_is_a_stall(self, faults, leftovers):
+        with faults("slow-1"), faults.load(rank_timeout=2) as model:
+            rows = Board(*leftovers(), 2).rows
+            wait_until(lambda: [row[STATE] for row in rows] == [State.IDLE, State.WAITING])
+            meetings = rows[0][MEETINGS]
+            time.sleep(2.5)
+            assert rows[0][MEETINGS] == meetings  # Nothing keeps idle ranks busy.
+            assert model.stats().running == 0
+
+    def test_one_ranks_load_error_keeps_its_type(self, faults, started, leftovers):
+        with (
+            faults("unreadable-1"),
+            pytest.raises(omnihal.CheckpointError, match=r"^rank 1: the disk is gone"),
+        ):
+            faults.load()
+        assert None not in [rank.poll() for rank in started[-2:]] and leftovers() == []
+
+    def test_an_interrupted_load_ends_every_rank(self, faults, started, leftovers, monkeypatch):
+        def interrupt(box):
+            wait_until(lambda: len(started) == before + 2)
+            raise KeyboardInterrupt
+
+        before = len(started)
+        monkeypatch.setattr("omnihal.runtime.client.receive", interrupt)
+        with faults("slow-1"), pytest.raises(KeyboardInterrupt):
+            faults.load()
+        wait_until(lambda: leftovers() == [])
+        assert [rank.poll() for rank in started[-2:]] == [-signal.SIGKILL] * 2
