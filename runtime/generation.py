@@ -26,7 +26,10 @@ class Generation:
     def __init__(
         self, id: int, request: Request, max_context: int, hands_on: bool = False, loan: Loan | None = None
     ) -> None:
-        """Generations of one id that have `hands_on` reuse each other's pages, even with no prefix cache."""
+        """With `hands_on` it reuses the pages of the same id's generations, even with no prefix cache.
+
+        With that or a loan it reuses no other request's: their rounding would make a seed's result vary.
+        """
         self.id, self.request, self.hands_on, self.loan = id, request, hands_on, loan
         self.max_outputs = min(request.max_outputs, max_context - len(request.prompt))
         self._cues, self._live = request.cues, request.live

@@ -57,10 +57,10 @@ class Scheduler:
 
     def _prepare(self, generation: Generation) -> None:
         generation.rows = generation.known_rows()
-        if self._prefix_cache:
-            generation.page_keys = generation.rows.page_keys(self.limits.page_size)
-        elif generation.hands_on:
+        if generation.hands_on:
             generation.page_keys = generation.rows.page_keys(self.limits.page_size, b"%d" % generation.id)
+        elif self._prefix_cache and not generation.loan:
+            generation.page_keys = generation.rows.page_keys(self.limits.page_size)
 
     def next_chunk(self) -> Chunk | None:
         """The next piece of prefill. One prompt runs at a time, so that the next can reuse its pages."""

@@ -25,11 +25,13 @@ class Painter:
         self, prompt: str, options: ImageOptions, cancellation: Cancellation | None = None
     ) -> Generator[PictureChunk, None, None]:
         """Checks its arguments at once, and starts at the first `next`."""
-        self._client.check_awake()
-        refinement = self._front_end.drawing(prompt, options, self._client.ready.limits)
-        return self._chunks(refinement, cancellation)
+        return self.run(self.check(prompt, options), cancellation)
 
-    def _chunks(
+    def check(self, prompt: str, options: ImageOptions) -> Refinement:
+        self._client.check_awake()
+        return self._front_end.drawing(prompt, options, self._client.ready.limits)
+
+    def run(
         self, refinement: Refinement, cancellation: Cancellation | None
     ) -> Generator[PictureChunk, None, None]:
         detokenizer, pieces, steps = self._front_end.thought_text(), [], len(refinement.steps)

@@ -34,6 +34,7 @@ from typing import TYPE_CHECKING, Annotated, Any, Literal, TypeVar
 from fastapi import Depends
 from starlette.requests import HTTPConnection, Request
 
+from omnihal.image.painter import Painter
 from omnihal.models.families import as_painter
 from omnihal.models.qwen3_tts import SpeechFrontEnd
 from omnihal.models.sensenova import ImageFrontEnd
@@ -43,7 +44,6 @@ from omnihal.runtime import checks
 from omnihal.runtime.client import Client
 from omnihal.runtime.errors import EngineError
 from omnihal.runtime.messages import Ready
-from omnihal.server.counting_painter import CountingPainter
 from omnihal.server.engine_stats import EngineStats
 from omnihal.server.errors import FINAL, ApiError, as_api_error
 from omnihal.server.job import Job, Run, Work
@@ -152,7 +152,7 @@ class Service:
         return self._model_of("text")
 
     @property
-    def painter(self) -> CountingPainter:
+    def painter(self) -> Painter:
         """As `speaker`."""
         return self._model_of("image")
 
@@ -228,7 +228,7 @@ class Service:
 
             self._models["text"] = Writer(front_end, client)
         if isinstance(front_end, ImageFrontEnd):
-            self._models["image"] = CountingPainter(front_end, client)
+            self._models["image"] = Painter(front_end, client)
 
     def _model_of(self, kind: Kind) -> Any:
         self.check_kind(kind)

@@ -70,6 +70,13 @@ def test_denoising_borrows_the_thoughts_pages_and_runs_its_branches_as_one_batch
     assert [reply.stage for reply in replies] == ["think"] * 19 + ["prefill"] + ["denoise"] * 6
 
 
+def test_a_seed_gives_the_very_same_pixels_whatever_came_before():
+    with drive(TINY, CPU, **SMALL, dtype="bfloat16") as driver:
+        names = ("t2i_cfg", "t2i_think", "t2i_zero_star", "t2i_cfg")
+        first, *_, again = driver.run(*(request_for(driver, name) for name in names))
+    assert np.array_equal(first[-1].sample, again[-1].sample)
+
+
 def test_thoughts_decode_in_one_batch(monkeypatch):
     sizes = []
     spy(monkeypatch, GeneratorSteps, "decode", lambda lease, batch: sizes.append(len(batch)))

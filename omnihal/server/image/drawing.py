@@ -4,6 +4,7 @@ import base64
 import math
 from collections.abc import Generator, Iterator
 from contextlib import closing
+from dataclasses import dataclass
 from typing import Any
 
 from PIL import Image
@@ -13,12 +14,29 @@ from omnihal.image.results import PictureChunk
 from omnihal.models.families import as_painter
 from omnihal.models.photos import read_photo
 from omnihal.models.sensenova.inputs import fit
-from omnihal.server.counting_painter import Tokens
+from omnihal.runtime.refinement import Refinement
 from omnihal.server.image.fields import Controls, ImageFields
 from omnihal.server.job import Run
 from omnihal.server.photos import Photos, Sources
 from omnihal.server.schema import without_nulls
 from omnihal.server.service import Service
+
+
+@dataclass
+class Tokens:
+    """What a reply's `usage` counts."""
+
+    prompt: int
+    photos: int
+    """Of the prompt's."""
+    picture: int
+    thought: int = 0
+
+    @staticmethod
+    def of(refinement: Refinement) -> "Tokens":
+        rows = refinement.prefixes[0]
+        photos = sum(int(rows.last_visible[first]) + 1 - first for first in rows.blocks)
+        return Tokens(len(rows), photos, refinement.rows)
 
 
 class Drawing:
@@ -45,8 +63,9 @@ class Drawing:
                     # The server's default would squeeze a photo into its shape, so only its area is taken.
                     (name, first), area = next(iter(files.items())), math.prod(options["size"])
                     options["size"] = fit(read_photo(first, name).size, self._size_step, area, area)
-            chunks, self.tokens[index] = self._painter.counted(self._prompt, options, run.cancellation)
-        return _watched(chunks, run, self.tokens[index])
+            refinement = self._painter.check(self._prompt, options)
+        self.tokens[index] = Tokens.of(refinement)
+        return _watched(self._painter.run(refinement, run.cancellation), run, self.tokens[index])
 
     def encoded(self, image: Image.Image) -> str:
         """In base64."""

@@ -6,9 +6,8 @@ from functools import partial
 from pydantic import ValidationError
 
 from omnihal.image.results import Picture, PictureChunk
-from omnihal.server.counting_painter import Tokens
 from omnihal.server.errors import ApiError, as_api_error
-from omnihal.server.image.drawing import Drawing
+from omnihal.server.image.drawing import Drawing, Tokens
 from omnihal.server.image.fields import NESTS, SYNONYMS, ImageFields
 from omnihal.server.job import Run
 from omnihal.server.service import Service
