@@ -59,7 +59,10 @@ def serve(connection: Connection) -> None:
     log.addHandler(parent)
     log.propagate = False
     threading.Thread(target=parent.listen, args=(inbox,), daemon=True).start()
-    lockstep = Peers(seat.rank, job.settings, seat.folder, links, parent.stop) if seat.folder else SINGLE
+    try:
+        lockstep = Peers(seat.rank, job.settings, seat.folder, links, parent.stop) if seat.folder else SINGLE
+    except FileNotFoundError:  # The parent has gone already, and its folder has been removed.
+        return
     work(job, inbox, parent.send, own_process=True, lockstep=lockstep)
 
 

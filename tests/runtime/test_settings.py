@@ -36,6 +36,7 @@ def test_a_pool_that_cannot_fit_is_refused():
         ({"graphs": "no"}, "graphs must be True or False"),
         ({"dtype": "int8"}, "unknown dtype 'int8'.*bfloat16"),
         ({"max_batch": 0}, "max_batch must be an integer from 1"),
+        ({"rank_timeout": 0}, "rank_timeout must be a number from 1"),
         ({"compile": True, "worker": "thread"}, "need worker='process'"),
     ],
 )
