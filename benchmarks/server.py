@@ -1,5 +1,6 @@
 """A real `omnihal serve`: first audio under load, and how soon it is ready with warm disk caches."""
 
+import gc
 import itertools
 import re
 import subprocess
@@ -43,6 +44,7 @@ def serve(turn: Turn, model: str) -> None:
     with _serving(command, fallbacks) as url:
         offer(url, 20, 1)
         turn.wait()
+        gc.freeze()  # A pause of the load's generator would count as the server's.
         rows = []
         for rate, seconds in SECONDS_AT_RATE.items():
             rows.append(offer(url, rate, seconds))

@@ -1,5 +1,6 @@
 """The program of a worker's process, or of one rank's. `children.py` is the parent's side."""
 
+import gc
 import logging
 import os
 import shutil
@@ -63,6 +64,7 @@ def serve(connection: Connection) -> None:
         lockstep = Peers(seat.rank, job.settings, seat.folder, links, parent.stop) if seat.folder else SINGLE
     except FileNotFoundError:  # The parent has gone already, and its folder has been removed.
         return
+    gc.freeze()  # A full collection of what the imports made would hold up every stream.
     work(job, inbox, parent.send, own_process=True, lockstep=lockstep)
 
 

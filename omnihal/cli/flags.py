@@ -44,6 +44,7 @@ class LoadFlags(DeviceFlags):
     memory_fraction: Annotated[float | None, Option(help="Of the device, for weights and KV pool.")] = None
     tensor_parallel: Annotated[int | None, Option(help="Ranks that each hold a part of every layer.")] = None
     cfg_parallel: Annotated[int | None, Option(help="Ranks that share an image's guidance branches.")] = None
+    rank_timeout: Annotated[float | None, Option(help="Seconds that ranks may make no progress.")] = None
     lora: Annotated[str | None, Option(help="An adapter to merge into the weights.")] = None
     lora_scale: Annotated[float | None, Option(help="The adapter's strength. 1 is as trained.")] = None
     voices_dir: Annotated[str | None, Option(help="The folder of saved voices.")] = None

@@ -1,6 +1,7 @@
 """Hosts the application in uvicorn, from the listening socket to the last signal."""
 
 import asyncio
+import gc
 import logging
 import os
 import resource
@@ -46,6 +47,7 @@ def host(service: Service, listener: socket.socket) -> None:
         log.warning("anyone who can reach %s can use this server; set --api-key", _url(listener))
     _allow_connections()
     config = configure(create_app(service), listener, service.options.stall_seconds)
+    gc.freeze()  # A full collection of what the imports made would hold up every stream.
     asyncio.run(_Server(config, service, listener).run_until_stopped())
     if service.supervisor.failure:
         raise service.supervisor.failure
