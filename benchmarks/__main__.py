@@ -27,7 +27,7 @@ def main(
     deadline: Annotated[float, Option(min=1, help="Seconds for the whole run.")] = 1800,
     patience: Annotated[float, Option(min=1, help="Seconds for which warm parts wait for the rest.")] = 240,
     memory: Annotated[float, Option(min=1, help="GiB of the device that parts may take together.")] = 75,
-    max_batch: Annotated[int | None, Option(min=1, help="Of the server.")] = None,
+    max_batch: Annotated[int, Option(min=1, help="Of the server.")] = 64,
     device: Annotated[str, Option(help="cuda, or cpu with --tiny.")] = "cuda",
     tiny: Annotated[bool, Option("--tiny", help="Rehearse with tiny models.")] = False,
     source: Annotated[

@@ -25,7 +25,7 @@ def serve(turn: Turn, model: str) -> None:
     options = turn.options
     command = [sys.executable, "-m", "omnihal", "serve", "tiny-speech" if options.tiny else model]
     command += ["--random-weights", "--device", options.device, "--port", "0"]
-    command += ["--max-batch", str(options.max_batch)] if options.max_batch else []
+    command += ["--max-batch", str(options.max_batch)]
     frames, share = (2, 0.05) if options.tiny else (FRAMES, 1)
 
     def offer(url: str, rate: float, seconds: float) -> dict[str, object]:

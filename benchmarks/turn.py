@@ -26,7 +26,7 @@ class Part:
 class Options:
     device: str
     tiny: bool
-    max_batch: int | None
+    max_batch: int
     """Of the server."""
 
 

@@ -21,6 +21,7 @@ from omnihal.bench.replies import error_message
 
 MAX_REQUESTS = 1_000_000
 _TICK = 0.01
+_KEPT = 12  # Idle connections, as a real client keeps. httpx slows with each one that it has to look after.
 
 
 @dataclass(frozen=True)
@@ -87,7 +88,7 @@ async def _run(load: Load, schedules: Sequence[Sequence[float]], show: Callable[
         base_url=root,
         headers={"authorization": f"Bearer {load.api_key}"} if load.api_key else None,
         # A cap would make a request wait for an earlier one, which closes the loop.
-        limits=httpx.Limits(max_connections=None, max_keepalive_connections=0),
+        limits=httpx.Limits(max_connections=None, max_keepalive_connections=_KEPT, keepalive_expiry=2),
         timeout=None,
         verify=ssl.create_default_context(),
         trust_env=False,  # A proxy would be timed with the server.
