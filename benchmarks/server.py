@@ -25,7 +25,6 @@ def serve(turn: Turn, model: str) -> None:
     options = turn.options
     command = [sys.executable, "-m", "omnihal", "serve", "tiny-speech" if options.tiny else model]
     command += ["--random-weights", "--device", options.device, "--port", "0"]
-    command += ["--max-batch", str(options.max_batch)]
     frames, share = (2, 0.05) if options.tiny else (FRAMES, 1)
 
     def offer(url: str, rate: float, seconds: float) -> dict[str, object]:
@@ -41,7 +40,7 @@ def serve(turn: Turn, model: str) -> None:
         return asdict(run_load(flags.load(None), print).rows[0])
 
     fallbacks: list[str] = []
-    with _serving(command, fallbacks) as url:
+    with _serving([*command, "--max-batch", str(options.max_batch)], fallbacks) as url:
         offer(url, 20, 1)
         turn.wait()
         gc.freeze()  # A pause of the load's generator would count as the server's.
