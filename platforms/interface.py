@@ -40,6 +40,8 @@ class PlatformInfo:
     defaults: tuple[str, ...] = ("streams", "events", "pinning", "memory")
     """What the device lacks, and gets from the base class instead."""
     simulated: bool = False
+    graph_rows: int | None = None
+    """A prompt's chunk of more rows than this runs eagerly: padding would cost more than a graph saves."""
 
 
 @dataclass(frozen=True)

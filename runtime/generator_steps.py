@@ -82,7 +82,7 @@ class GeneratorSteps:
         """After a prompt's last chunk it draws the first output. Follow it with `finish`."""
         generation, count = chunk.generation, chunk.end - chunk.start
         self._slots.update(lease, generation)
-        rows = self._graphs.bucket(count, self._prefills)
+        rows = self._graphs.bucket(count, self._prefills) if self._graphs.pays_for(count) else count
         visible = generation.rows.last_visible[chunk.start : chunk.end]
         blocks = {
             rows - chunk.end + first: lease.send(media)
@@ -175,7 +175,7 @@ class GeneratorSteps:
             return hidden
 
         name = f"prefill of {rows} {'causal' if causal else 'mixed'} rows over {width} pages"
-        return Step(name, partial(self._prefill_inputs, rows), work)
+        return Step(name, partial(self._prefill_inputs, rows), work, self._graphs.pays_for(rows))
 
     def _first_draw_step(self) -> Step[Generation]:
         inputs = partial(unmasked_sampler_inputs, size=1, samplers=self._model.shape.samplers)

@@ -46,12 +46,17 @@ class GraphRegistry:
     ) -> None:
         self._platform, self._ops, self._fallbacks, self._lockstep = platform, ops, fallbacks, lockstep
         self.enabled = enabled and platform.info.graphs
+        self._most_rows = platform.info.graph_rows
         self._recordings: dict[str, _Recording | None] = {}  # None where the capture failed.
         self.replays = self.eager_decode_steps = 0
 
     def bucket(self, size: int, buckets: list[int]) -> int:
         """The size to pad to. Eager work needs no padding."""
         return next((bucket for bucket in buckets if bucket >= size), size) if self.enabled else size
+
+    def pays_for(self, rows: int) -> bool:
+        """Whether a prompt's chunk is worth padding and capturing."""
+        return self._most_rows is None or rows <= self._most_rows
 
     def wants(self, name: str) -> bool:
         return self.enabled and name not in self._recordings

@@ -42,6 +42,7 @@ class Step(Generic[Item]):
     inputs: Callable[[Sequence[Item]], Arrays]
     """The same shapes for any items. With none, every row is padding."""
     work: Callable[[Tensors], Any]
+    worth_a_graph: bool = True
 
 
 class StepRunner:
@@ -50,7 +51,7 @@ class StepRunner:
 
     def run(self, lease: Lease, step: Step[Item], items: Sequence[Item], capture: bool = True) -> Run:
         """With no items it is a warm-up, which touches only the spare slot."""
-        if capture and self._graphs.wants(step.name):
+        if capture and step.worth_a_graph and self._graphs.wants(step.name):
             blank = self._inputs.load(lease, step.inputs(()))
             self._graphs.capture(step.name, lambda: step.work(blank()))
         tensors = self._inputs.load(lease, step.inputs(items))

@@ -75,7 +75,10 @@ class RandomSource:
     ) -> Tensor:
         make = RandomTensors(device, zlib.crc32(name.encode()))
         if len(shape) > 1:
-            whole = make.normal(shape, dtype, std=0.6 * math.prod(shape[1:]) ** -0.5)
+            # Full-size matrices hold bfloat16 values, as released ones do: a platform may read those faster.
+            released = dtype == torch.float32 and math.prod(shape) >= 1 << 20
+            std = 0.6 * math.prod(shape[1:]) ** -0.5
+            whole = make.normal(shape, torch.bfloat16 if released else dtype, std=std).to(dtype)
         else:
             whole = make.normal(shape, dtype, std=0.05, mean=0 if name.endswith("bias") else 1)
         return whole if cut is None else whole[cut.slices].clone(memory_format=torch.contiguous_format)

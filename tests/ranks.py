@@ -4,7 +4,7 @@ import multiprocessing
 import os
 import signal
 import time
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, replace
 from multiprocessing import forkserver
 from pathlib import Path
@@ -90,9 +90,19 @@ def _wrap(owner, name):
 
 
 def _plant(has, platform):
+    capturing = []
+
+    @_wrap(platform, "capture")
+    @contextmanager
+    def capture(inner):
+        with inner() as graph, ExitStack() as stack:
+            capturing.append(graph)
+            stack.callback(capturing.clear)
+            yield graph
+
     @_wrap(RowLinear, "__call__")
     def layer(inner, self, x, residual):
-        if has("raise") or (has("capture") and platform._module.is_current_stream_capturing()):
+        if has("raise") or (has("capture") and capturing):
             raise torch.OutOfMemoryError("no room")
         while has("hold"):
             time.sleep(0.01)

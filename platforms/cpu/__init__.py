@@ -2,26 +2,75 @@
 
 import platform as host
 import re
-from collections.abc import Sequence
+import weakref
+from collections.abc import Iterator, Sequence
+from contextlib import AbstractContextManager, contextmanager
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 
-from omnihal.platforms.cpu.sampling import HOST_SAMPLER
-from omnihal.platforms.interface import Platform, PlatformInfo
+from omnihal.platforms.cpu import attention, projection, sampling, tape
+from omnihal.platforms.cpu.library import Library, native_library
+from omnihal.platforms.cpu.narrow_weights import release_copies
+from omnihal.platforms.cpu.pool import Pool
+from omnihal.platforms.cpu.torch_sampling import HOST_SAMPLER
+from omnihal.platforms.interface import Graph, Platform, PlatformInfo, WorkerSettings
 from omnihal.platforms.kernel import Kernel
 from omnihal.platforms.registry import Plugin
 from omnihal.platforms.sdpa import SDPA
 
-_KERNELS = {"attention": (SDPA,), "sample": (HOST_SAMPLER,)}
+PROVIDER = "native"
+
+_native = partial(Kernel, PROVIDER, native=True)
+_NATIVE = {
+    "embed": _native(projection.embed),
+    "rms_norm": _native(projection.rms_norm),
+    "project": _native(projection.project, declines=projection.product_declines),
+    "causal_conv": _native(projection.causal_conv, declines=projection.product_declines),
+    "rope_store": _native(attention.rope_store, declines=attention.declines),
+    "paged_attention": _native(attention.paged_attention, declines=attention.declines, follows_length=True),
+    "sample": _native(sampling.sample),
+}
+_TORCH = {"attention": (SDPA,), "sample": (HOST_SAMPLER,)}
 
 
 class CpuPlatform(Platform):
+    def __init__(self, index: int = 0) -> None:
+        super().__init__(index)
+        self._pool: weakref.ref[Pool] | None = None  # Its graphs own it.
+        self._compiling = False
+
     @property
     def info(self) -> PlatformInfo:
-        return replace(super().info, hardware=_processor(), compiles=True)
+        graphs = isinstance(self._library(), Library)  # Of torch's ops alone, they would save little.
+        return replace(super().info, hardware=_processor(), graphs=graphs, graph_rows=16, compiles=True)
+
+    @contextmanager
+    def configure_worker(self, rank: int, settings: WorkerSettings) -> Iterator[None]:
+        self._compiling = settings.compile
+        with super().configure_worker(rank, settings):
+            yield
+
+    def capture(self) -> AbstractContextManager[Graph]:
+        pool = (self._pool() if self._pool else None) or Pool()
+        self._pool = weakref.ref(pool)
+        return tape.record(pool)
 
     def kernels(self, op: str) -> Sequence[Kernel]:
-        return _KERNELS.get(op, ())
+        plain = _TORCH.get(op, ())
+        if op not in _NATIVE:
+            return plain
+        library = self._library()
+        if isinstance(library, str):
+            return Kernel.absent(PROVIDER, library), *plain
+        return replace(_NATIVE[op], version=library.version), *plain
+
+    def release_memory(self) -> None:
+        release_copies()
+
+    def _library(self) -> Library | str:
+        """Compiled code cannot go in a graph, and the kernels would leave it nothing to run."""
+        return "compile is set" if self._compiling else native_library()
 
 
 def _processor() -> str:

@@ -146,7 +146,7 @@ def test_bench_needs_no_download_and_runs_every_step(model, unit, capsys, monkey
     result = json.loads(capsys.readouterr().out)
     assert (result["weights"], result["unit"], result["stats"]["cached_tokens"]) == ("random", unit, 0)
     assert [row["batch"] for row in result["batches"]] == [1, 2]
-    assert result["stats"]["eager_decode_steps"] >= 2 * 2 * 3
+    assert result["stats"]["eager_decode_steps"] + result["stats"]["graph_replays"] >= 2 * 2 * 3
 
 
 @pytest.mark.parametrize(

@@ -7,7 +7,7 @@ import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from omnihal.platforms.cpu.sampling import HOST_SAMPLER
+from omnihal.platforms.cpu import CpuPlatform
 from omnihal.platforms.ops.sampling import (
     TOKEN_STEP,
     Draw,
@@ -20,7 +20,17 @@ from omnihal.platforms.ops.sampling import (
 
 LOGITS = [1.0, -0.5, 2.0, 0.0, 1.5, -2.0, 0.5, 1.0]
 QUARTERS = [math.log(share) for share in (0.125, 0.5, 0.125, 0.25)]
-both = pytest.mark.parametrize("sampler", [sample, HOST_SAMPLER.run], ids=["reference", "cpu"])
+each = pytest.mark.parametrize("sampler", ["reference", "cpu", "native"], indirect=True)
+
+
+def samplers():
+    kernels = CpuPlatform().kernels("sample")
+    return {"reference": sample} | {k.provider: k.run for k in kernels if not k.declines(None)}
+
+
+@pytest.fixture
+def sampler(request):
+    return samplers().get(request.param) or pytest.skip("this machine has no native kernels")
 
 
 def make_draw(rows, temperature=1.0, top_k=0, top_p=1.0, seed=7, step=None):
@@ -74,7 +84,7 @@ def test_neighbouring_seeds_steps_and_codebooks_draw_independently(seed, later, 
     assert_follows(first * 6 + second, torch.full((36,), 1 / 36))
 
 
-@both
+@each
 def test_a_draw_depends_on_neither_its_row_its_batch_nor_the_global_generator(sampler):
     logits = torch.randn(12, 300, generator=torch.Generator().manual_seed(0))
     draw, state = make_draw(12, seed=range(100, 112)), torch.get_rng_state()
@@ -107,7 +117,7 @@ def test_the_noise_is_finite_at_both_ends_of_the_hash():
     assert noise.flatten().tolist() == pytest.approx(ends, rel=1e-5)
 
 
-@both
+@each
 @pytest.mark.parametrize(
     ("logits", "chosen", "possible"),
     [
@@ -134,7 +144,7 @@ def test_limits_ties_and_tiny_temperatures_keep_the_right_tokens(sampler, logits
     assert set(draw_tokens(sampler, logits, 60, **chosen).tolist()) == possible
 
 
-@both
+@each
 def test_logits_that_are_not_finite_are_counted_and_read_as_zero(sampler):
     logits = torch.tensor([[torch.nan, torch.inf, 50.0], [-50.0, -torch.inf, -50.0], [50.0, 0.0, 0.0]])
     draw = make_draw(3, top_p=0.9)
@@ -143,7 +153,7 @@ def test_logits_that_are_not_finite_are_counted_and_read_as_zero(sampler):
     assert draw.faults.tolist() == [4, 2, 0]
 
 
-@both
+@each
 def test_a_penalty_lowers_seen_tokens_of_either_sign_and_marks_the_new_one(sampler):
     logits = torch.tensor([[3.0, 2.0, -9.0], [-2.0, -9.0, -3.0], [3.0, 2.0, -9.0]])
     seen = torch.tensor([[True, False, False]] * 4)
@@ -152,7 +162,7 @@ def test_a_penalty_lowers_seen_tokens_of_either_sign_and_marks_the_new_one(sampl
     assert seen.int().tolist() == [[1, 0, 1], [1, 0, 0], [1, 0, 0], [1, 1, 0]]
 
 
-@both
+@each
 def test_top_k_counts_only_allowed_tokens(sampler):
     logits, allowed = (
         torch.tensor([[9.0, 1.0, 1.1, 0.9]] * 60),
@@ -168,7 +178,8 @@ def test_top_k_counts_only_allowed_tokens(sampler):
     top_k=st.integers(0, 32),
     top_p=st.sampled_from([1, 0.937, 0.613, 1e-6]),
 )
-def test_the_cpu_kernel_equals_the_reference_among_ties(logits, temperature, top_k, top_p):
+def test_the_cpu_kernels_equal_the_reference_among_ties(logits, temperature, top_k, top_p):
     chosen = {"temperature": temperature, "top_k": top_k, "top_p": top_p}
     expected = draw_tokens(sample, logits, 8, **chosen)
-    assert torch.equal(draw_tokens(HOST_SAMPLER.run, logits, 8, **chosen), expected)
+    for sampler in samplers().values():
+        assert torch.equal(draw_tokens(sampler, logits, 8, **chosen), expected)

@@ -213,6 +213,8 @@ def test_after_warm_up_no_request_captures_or_chooses_a_kernel(target, monkeypat
 def test_the_next_step_is_launched_before_the_last_is_read_and_a_launch_never_waits(target, monkeypatch):
     with drive("tiny-text", target) as driver:
         needs_graphs(driver)
+        if "events" in driver.engine.ready.platform.defaults:
+            pytest.skip("a launch on this device ends before it returns")
         request = driver.request([1, 2, 3], max_tokens=4)
         driver.run(request)
         order = []

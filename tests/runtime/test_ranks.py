@@ -193,7 +193,7 @@ class TestForked:
         assert pages[0] == pages[1] < pages[2]
 
     def test_what_all_ranks_meet_alike_fails_only_its_request(self, faults, alone):
-        with faults.load() as model:
+        with faults.load(graphs=False) as model:
             with faults("raise-0", "raise-1"), pytest.raises(omnihal.Error, match=r"^OutOfMemoryError: no"):
                 write(model)
             with faults("nan-1"), pytest.raises(NonFiniteLogits):
@@ -233,7 +233,7 @@ class TestForked:
         ],
     )
     def test_a_fault_in_one_rank_stops_all_with_its_cause(self, faults, started, leftovers, fault, cause):
-        with faults.load(rank_timeout=3 if "stall" in fault else None) as model:
+        with faults.load(graphs=False, rank_timeout=3 if "stall" in fault else None) as model:
             write(model)
             with faults(fault):
                 for _ in range(2):

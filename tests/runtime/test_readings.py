@@ -301,6 +301,6 @@ def test_after_warm_up_no_request_of_any_kind_captures_or_chooses_a_kernel(targe
 def test_a_long_prompts_logits_exist_a_block_at_a_time(monkeypatch):
     logits, rows = TextDecoder.logits, []
     monkeypatch.setattr(TextDecoder, "logits", lambda *given: (rows.append(len(given[1])), logits(*given))[1])
-    with drive("tiny-text", {"device": "cpu"}) as driver:
+    with drive("tiny-text", {"device": "cpu"}, graphs=False) as driver:
         driver.run(driver.request([1] * 200, max_tokens=1, prompt_logprobs=0))
     assert (max(rows), sum(rows)) == (16, 200)

@@ -107,10 +107,11 @@ def test_metrics_are_current_after_a_request(server):
     before = server.metrics()
     server.openai.completions.create(model="org/tiny", prompt=[1], max_tokens=5)
     change = {name: value - before[name] for name, value in server.metrics().items()}
-    assert change["omnihal_eager_decode_steps_total"] == 4  # The CPU has no graphs.
+    steps = change["omnihal_graph_replays_total"], change["omnihal_eager_decode_steps_total"]
+    assert steps in ((6, 0), (0, 4))  # The CPU has graphs where there is a C compiler.
     assert change['omnihal_requests_total{outcome="completed"}'] == 1
     assert change["omnihal_first_output_seconds_count"] == 1
-    assert change["omnihal_graph_replays_total"] == change["omnihal_fallbacks"] == 0
+    assert change["omnihal_fallbacks"] == 0
 
 
 def test_probes_and_scrapes_answer_while_the_engine_does_not(server):

@@ -1,0 +1,88 @@
+"""The C kernels are built once, and a machine that cannot have them runs without and says why."""
+
+import functools
+import logging
+import platform as host
+import shutil
+
+import pytest
+import torch
+
+import omnihal
+from omnihal.platforms import open_platform
+from omnihal.platforms.cpu import library
+from omnihal.platforms.survey import survey
+
+pytestmark = pytest.mark.skipif(not shutil.which("cc"), reason="needs a C compiler")
+
+
+@pytest.fixture
+def fresh(monkeypatch, tmp_path):
+    """A process that has yet to look for the library, with an empty cache."""
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "cache"))
+    monkeypatch.setattr(
+        library, "_library_or_reason", functools.cache(library._library_or_reason.__wrapped__)
+    )
+
+
+@pytest.fixture
+def small_source(fresh, monkeypatch, tmp_path):
+    monkeypatch.setattr(library, "SOURCES", tmp_path)
+    (source := tmp_path / "answer.c").write_text("int answer(void) { return 1; }")
+    return source
+
+
+def test_a_build_is_reused_until_its_source_changes(small_source, monkeypatch, tmp_path):
+    first = library._load()
+    with monkeypatch.context() as patch:
+        patch.setenv("CC", "no-such-compiler")
+        assert library._load().functions.answer() == 1
+    small_source.write_text("int answer(void) { return 2; }")
+    second = library._load()
+    assert second.functions.answer() == 2
+    kept = {path.name for path in (tmp_path / "cache/omnihal/native").iterdir()}
+    assert kept == {f"{first.version}.so", f"{second.version}.so"}
+
+
+def test_a_damaged_build_is_replaced(small_source, monkeypatch, tmp_path):
+    name = f"{library._load().version}.so"
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "other"))
+    (folder := tmp_path / "other/omnihal/native").mkdir(parents=True)
+    (folder / name).write_bytes(b"")
+    assert library._load().functions.answer() == 1
+    assert (folder / name).stat().st_size > 0
+
+
+def test_a_cache_that_cannot_be_written_only_costs_a_build(small_source, monkeypatch):
+    monkeypatch.setenv("XDG_CACHE_HOME", str(small_source))
+    assert library._load().functions.answer() == 1
+
+
+def test_a_compilers_complaint_is_the_reason(small_source):
+    small_source.write_text("#error too old")
+    assert "too old" in library.native_library()
+
+
+@pytest.mark.skipif(host.machine() != "x86_64", reason="every 64-bit Arm processor has them")
+def test_a_processor_without_the_instructions_is_the_reason(fresh, monkeypatch):
+    monkeypatch.setattr(torch.backends.cpu, "get_cpu_capability", lambda: "DEFAULT")
+    assert "AVX2" in library.native_library()
+
+
+def test_with_no_compiler_the_tokens_are_the_same_and_the_reports_say_why(request, monkeypatch, caplog):
+    def generate():
+        with omnihal.load("tiny-text", device="cpu", random_weights=True, strict=True) as model:
+            text = model.generate([7], max_tokens=12, temperature=0.9, top_k=20, seed=3, ignore_eos=True)
+            return text.token_ids, model.stats().eager_decode_steps
+
+    expected, eager_steps = generate()
+    assert eager_steps == 0
+    request.getfixturevalue("fresh")
+    monkeypatch.setenv("CC", "no-such-compiler")
+    with caplog.at_level(logging.WARNING, "omnihal"):
+        assert generate()[0] == expected
+        rows = {row.op: row for row in survey("cpu", False, all_sizes=False).kernels}
+    reason = "no C compiler (no-such-compiler); install gcc or clang, or set CC"
+    assert not open_platform("cpu").info.graphs
+    assert (rows["sample"].kernel, rows["sample"].passed_over) == ("cpu", (f"native: {reason}",))
+    assert [reason in message for message in caplog.messages] == [True]
