@@ -149,8 +149,8 @@ def _qwen2_tokenizer(checkpoint: Checkpoint) -> tokenizers.Tokenizer:
     config = Config.read(checkpoint, "tokenizer_config.json")
     if not config.string("tokenizer_class", "Qwen2").startswith("Qwen2"):
         config.refuse("tokenizer_class", "which needs a tokenizer.json")
-    added = {int(id): entry for id, entry in config.section("added_tokens_decoder", True).values.items()}
-    vocabulary = {**checkpoint.json("vocab.json"), **{entry["content"]: id for id, entry in added.items()}}
+    added = _added_tokens(checkpoint, config)
+    vocabulary = {**checkpoint.json("vocab.json"), **{name: id for name, (id, _) in added.items()}}
     lines = [
         line for line in checkpoint.text("merges.txt").split("\n") if line and not line.startswith("#version")
     ]
@@ -165,9 +165,23 @@ def _qwen2_tokenizer(checkpoint: Checkpoint) -> tokenizers.Tokenizer:
     )
     tokenizer.decoder = decoders.ByteLevel()
     tokenizer.add_tokens(
-        [
-            AddedToken(entry["content"], special=entry.get("special", False), normalized=False)
-            for entry in added.values()
-        ]
+        [AddedToken(name, special=special, normalized=False) for name, (_, special) in added.items()]
     )
     return tokenizer
+
+
+def _added_tokens(checkpoint: Checkpoint, config: Config) -> dict[str, tuple[int, bool]]:
+    """Each one's id, and whether it is special. Older files list the ids and the special names apart."""
+    special = {
+        token["content"] if isinstance(token, dict) else token
+        for roles in (config.values, checkpoint.json("special_tokens_map.json", optional=True))
+        for role, named in roles.items()
+        if role.endswith(("_token", "_special_tokens"))
+        for token in (named if isinstance(named, list) else [named])
+        if isinstance(token, str) or (isinstance(token, dict) and "content" in token)
+    }
+    older = checkpoint.json("added_tokens.json", optional=True)
+    return {name: (id, name in special) for name, id in older.items()} | {
+        entry["content"]: (int(id), entry.get("special", False))
+        for id, entry in config.section("added_tokens_decoder", True).values.items()
+    }

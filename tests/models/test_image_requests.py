@@ -12,6 +12,7 @@ from PIL import Image
 from omnihal import CheckpointError, InvalidRequest
 from omnihal.models.families import find_checkpoint, open_front_end
 from omnihal.models.sensenova.inputs import fit
+from omnihal.models.tokenizer import load_tokenizer
 from omnihal.runtime.settings import Limits
 from tests.image_cases import TINY
 
@@ -65,6 +66,18 @@ def test_marks_that_a_user_types_stay_text(front_end):
     assert added_tokens(typed) == added_tokens(plain)
     plain, typed = (front_end.request(text, {}, 2048, False).prompt for text in ("Hi", MARKS))
     assert added_tokens(typed) == added_tokens(plain)
+
+
+@pytest.mark.parametrize(
+    "absent", [("added_tokens_decoder",), ("added_tokens_decoder", "additional_special_tokens", "pad_token")]
+)
+def test_added_tokens_are_found_in_the_older_files_too(tmp_path, absent):
+    folder = shutil.copytree(TINY, tmp_path / "model", ignore=shutil.ignore_patterns("*.safetensors"))
+    config = json.loads((TINY / "tokenizer_config.json").read_text())
+    (folder / "tokenizer_config.json").write_text(json.dumps({k: config[k] for k in config.keys() - absent}))
+    older, newer = (load_tokenizer(find_checkpoint(each, False), False) for each in (folder, TINY))
+    assert older.encode_markup(MARKS) == newer.encode_markup(MARKS)
+    assert older.special_ids == newer.special_ids
 
 
 def test_each_turn_keeps_its_own_images(front_end):
