@@ -79,8 +79,10 @@ class ImageFrontEnd(TextFrontEnd):
     def thought_text(self) -> Detokenizer:
         return Detokenizer(self._tokenizer, verbatim=True, silent=self._prompts.ids_of("<|im_end|>"))
 
-    def drawing(self, prompt: str, options: ImageOptions, limits: Limits | None) -> Refinement:
-        """Without `limits`, it checks all that needs no engine."""
+    def drawing(
+        self, prompt: str, options: ImageOptions, limits: Limits | None, area: int | None = None
+    ) -> Refinement:
+        """Without `limits`, it checks all that needs no engine. `area` is for a picture that has no size."""
         checks.known_options(options, ImageOptions)
         given = {**_DEFAULTS, **{name: value for name, value in options.items() if value is not None}}
         if not checks.text("the prompt", prompt).strip():
@@ -97,8 +99,8 @@ class ImageFrontEnd(TextFrontEnd):
         enlarge = checks.flag("resize_inputs", given["resize_inputs"])
 
         images = read_inputs(sources, self.size_step, SMALLEST_TO_EDIT, enlarge)
-        like = images[0].given_size if images else (1, 1)
-        width, height = size or fit(like, self.size_step, LARGEST_INPUT, LARGEST_INPUT)
+        like, area = images[0].given_size if images else (1, 1), area or LARGEST_INPUT
+        width, height = size or fit(like, self.size_step, area, area)
         positions = grid(height // self.size_step, width // self.size_step)
         noise = self.blueprint.noise_scale(len(positions))
         used: dict[Prefix, int] = {}

@@ -27,9 +27,9 @@ class Painter:
         """Checks its arguments at once, and starts at the first `next`."""
         return self.run(self.check(prompt, options), cancellation)
 
-    def check(self, prompt: str, options: ImageOptions) -> Refinement:
+    def check(self, prompt: str, options: ImageOptions, area: int | None = None) -> Refinement:
         self._client.check_awake()
-        return self._front_end.drawing(prompt, options, self._client.ready.limits)
+        return self._front_end.drawing(prompt, options, self._client.ready.limits, area)
 
     def run(
         self, refinement: Refinement, cancellation: Cancellation | None

@@ -4,16 +4,13 @@ import base64
 import math
 from collections.abc import Generator, Iterator
 from contextlib import closing
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 from PIL import Image
 
 from omnihal.image.encoding import encode_image
 from omnihal.image.results import PictureChunk
-from omnihal.models.families import as_painter
-from omnihal.models.photos import read_photo
-from omnihal.models.sensenova.inputs import fit
 from omnihal.runtime.refinement import Refinement
 from omnihal.server.image.fields import Controls, ImageFields
 from omnihal.server.job import Run
@@ -44,26 +41,14 @@ class Drawing:
         self.tokens: dict[int, Tokens] = {}
         """By picture."""
         self._painter, self._defaults = service.painter, service.options.image_defaults
-        self._size_step = as_painter(service.plan.front_end).size_step
         self._fields, self._prompt, self._photos = fields, prompt, Photos(sources, service.options)
+        self._first: Refinement | None = None
 
     def chunks(self, index: int, run: Run) -> Iterator[PictureChunk]:
-        """Checks the request at once. The seeds of its pictures count up from the given one."""
-        fields = self._fields
-        given = {name: getattr(fields, name) for name in Controls.model_fields}
-        given |= {
-            "size": fields.dimensions,
-            "seed": None if fields.seed is None else (fields.seed + index) % 2**64,
-        }
-        options: Any = {**self._defaults, **without_nulls(given)}
-        with self._photos.opened(run.cancellation) as files:
-            if files:
-                options["images"] = list(files.values())
-                if "size" in options and fields.dimensions is None:
-                    # The server's default would squeeze a photo into its shape, so only its area is taken.
-                    (name, first), area = next(iter(files.items())), math.prod(options["size"])
-                    options["size"] = fit(read_photo(first, name).size, self._size_step, area, area)
-            refinement = self._painter.check(self._prompt, options)
+        """Checks the request at once. Its pictures differ only in their seeds, which count up."""
+        self._first = self._first or self._checked(run)
+        seed = self._first.seed + index
+        refinement = replace(self._first, seed=seed if seed < 2**64 else seed - 2**64)
         self.tokens[index] = Tokens.of(refinement)
         return _watched(self._painter.run(refinement, run.cancellation), run, self.tokens[index])
 
@@ -74,6 +59,16 @@ class Drawing:
 
     def url(self, image: Image.Image) -> str:
         return f"data:image/{self._fields.output_format};base64,{self.encoded(image)}"
+
+    def _checked(self, run: Run) -> Refinement:
+        given = {name: getattr(self._fields, name) for name in (*Controls.model_fields, "seed")}
+        defaults, area = dict(self._defaults), None
+        with self._photos.opened(run.cancellation) as files:
+            if files and "size" in defaults:  # It would squeeze a photo, so only its area is taken.
+                area = math.prod(defaults.pop("size"))
+            given |= {"size": self._fields.dimensions, "images": list(files.values())}
+            options: Any = defaults | without_nulls(given)
+            return self._painter.check(self._prompt, options, area)
 
 
 def _watched(chunks: Generator[PictureChunk, None, None], run: Run, tokens: Tokens) -> Iterator[PictureChunk]:

@@ -17,7 +17,7 @@ _DEEPEST = 4
 def read_form(form: FormData, texts: Collection[str]) -> dict[str, Any]:
     """`a[b]` is a member, and `a[]`, `a[0]` or a repeated `a` an item. Fields in `texts` stay strings."""
     data: dict[str, Any] = {}
-    for name, given in form.multi_items():
+    for name, given in sorted(form.multi_items(), key=lambda item: _indices(item[0])):
         keys = [
             key for key in re.split(r"[\[\]]", name, maxsplit=2 * _DEEPEST) if key and not key.isdecimal()
         ]
@@ -32,6 +32,10 @@ def read_form(form: FormData, texts: Collection[str]) -> dict[str, Any]:
             value = [*before, value] if isinstance(before, list) else [before, value]
         within[keys[-1]] = value
     return data
+
+
+def _indices(name: str) -> list[int]:
+    return [int(index) for index in re.findall(r"\[(\d{1,9})\]", name)]
 
 
 def _typed(text: str) -> object:

@@ -35,6 +35,11 @@ def opened(data):
     return Image.open(io.BytesIO(base64.b64decode(data.rpartition(",")[2])))
 
 
+def blank(width, height):
+    Image.new("RGB", (width, height)).save(file := io.BytesIO(), "png")
+    return file.getvalue()
+
+
 def arguments(name):
     """A golden case's prompt and size, and the fields that the official client has no names for."""
     given = dict(CASES[name]["request"])
@@ -118,7 +123,13 @@ def test_each_of_n_pictures_can_be_drawn_again_from_its_seed(server):
     two = server.openai.images.edit(image=PHOTO, prompt="Redder.", n=2).data
     again = server.openai.images.edit(image=PHOTO, prompt="Redder.", n=2, extra_body={"seed": two[1].seed})
     assert alike(two[1].b64_json, again.data[0].b64_json) and not alike(two[0].b64_json, two[1].b64_json)
-    assert again.data[1].seed == two[1].seed + 1
+    assert again.data[1].seed == two[1].seed + 1 == two[0].seed + 2
+
+
+@pytest.mark.parametrize("seeds", [[-2, -1], [2**64 - 1, 0]])
+def test_a_seed_comes_back_as_it_was_given(server, seeds):
+    reply = server.http.post(GENERATIONS, json=FOX | {"seed": seeds[0], "n": 2}).json()
+    assert [picture["seed"] for picture in reply["data"]] == seeds
 
 
 def test_the_servers_defaults_apply_and_an_edit_keeps_its_photos_shape(server):
@@ -135,8 +146,14 @@ def test_the_servers_defaults_apply_and_an_edit_keeps_its_photos_shape(server):
         drawn(true_cfg_scale=2, timestep_shift=1, extra_params={"steps": 3, "t_eps": 0.02}),
     )
     assert not any(alike(picture, drawn(**ours | {name: None})) for name in ours)
-    Image.new("RGB", (400, 100)).save(wide := io.BytesIO(), "jpeg")
-    assert server.openai.images.edit(image=wide.getvalue(), prompt="Redder.").size == "128x32"
+    assert server.openai.images.edit(image=blank(400, 100), prompt="Redder.").size == "128x32"
+    with pytest.raises(openai.BadRequestError, match="one side may be at most 200 times"):
+        server.openai.images.edit(image=blank(20_000, 1), prompt="Redder.")
+
+
+def test_numbered_uploads_come_in_the_order_of_their_numbers(server):
+    files = {"image[10]": blank(100, 400), "image[2]": blank(400, 100)}
+    assert server.http.post(EDITS, data=FOX, files=files).json()["size"] == "128x32"
 
 
 def test_megabytes_go_in_and_come_out(server):
