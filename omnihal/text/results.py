@@ -23,7 +23,7 @@ class Text:
     logprobs: list[Logprobs] | None = None
     """One for each of `token_ids`."""
     prompt_logprobs: list[Logprobs | None] | None = None
-    """One for each token of the prompt. The first follows nothing, and has None."""
+    """One for each token of the prompt. The first follows nothing, and has None, as do a photo's."""
     hidden_states: NDArray[np.float32] | None = None
     """[positions, hidden]: the prompt's tokens, and then each of `token_ids` but the last."""
 

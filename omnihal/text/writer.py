@@ -74,12 +74,16 @@ def _chunk(request: Request, output: Output, text: str) -> TextChunk:
     of_prompt, states = output.prompt_readings, output.readings.hidden_states
     if of_prompt.hidden_states is not None and states is not None:
         states = np.concatenate([of_prompt.hidden_states, states])
+    scores = None
+    if of_prompt.logprobs is not None:
+        tokens = (request.prompt.keys == request.prompt.inputs)[:, 0]  # An image's rows are none.
+        scores = [x if token else None for x, token in zip([None, *of_prompt.logprobs], tokens, strict=True)]
     return TextChunk(
         text,
         output.ids[:, 0].tolist(),
         output.finish_reason,
         len(request.prompt),
         output.readings.logprobs,
-        None if of_prompt.logprobs is None else [None, *of_prompt.logprobs],
+        scores,
         states,
     )

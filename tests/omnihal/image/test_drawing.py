@@ -71,6 +71,14 @@ def test_a_reply_is_stripped_unless_it_follows_ids_or_a_constraint(model):
     assert any(reply.startswith(" ") for reply in replies)
 
 
+def test_a_photo_has_no_tokens_to_score(model):
+    scores = model.generate("Hi", images=PHOTO, max_tokens=1, prompt_logprobs=0).prompt_logprobs
+    unscored = [index for index, score in enumerate(scores) if score is None]
+    first, last = unscored[1], unscored[-1]
+    assert unscored == [0, *range(first, first + 10 * 7)]
+    assert (scores[first - 1].token_id, scores[last + 1].token_id) == (587, 588)  # <img> and </img>
+
+
 @pytest.mark.parametrize("level", [1, 2])
 def test_asleep_it_refuses_at_the_call_and_awake_it_draws_as_before(model, level):
     before = model.image(HOUSE, **SMALL)
