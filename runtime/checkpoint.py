@@ -87,7 +87,7 @@ def find_adapter(name: str) -> Path:
             raise CheckpointError(f"lora is {name}; give a .safetensors file, or the folder that holds one")
         return path
     hub = re.fullmatch(rf"({_REPOSITORY})(?<!\.safetensors)(?:/((?:\w[^/\\]*/)*[^/\\]+\.safetensors))?", name)
-    if hub is None:
+    if hub is None or os.path.isdir(hub[1]):  # As for a model, a folder comes first.
         raise CheckpointError(
             f"lora is {name!r}, which is no file, folder or Hugging Face id (owner/name, or "
             "owner/name/file.safetensors)"

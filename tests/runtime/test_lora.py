@@ -296,11 +296,13 @@ def test_the_plan_holds_the_absolute_path_of_the_file(plan, tmp_path, monkeypatc
     file = (folder / "adapter_model.safetensors").rename(folder / "style.safetensors")
     assert plan(lora=Path("lora/style.safetensors")).settings.lora == str(file)
     (folder / "adapter_model.bin").touch()
+    (folder / "v2").mkdir()
     for lora, cause in [
         ("lora", r"several adapters \(other.safetensors, style.safetensors\); name one"),
         ("lora/other.safetensors", "truncated or damaged"),
         ("lora/adapter_model.bin", "give a .safetensors file"),
         ("lora/absent.safetensors", "no file, folder or Hugging Face id"),
+        ("lora/v2/absent.safetensors", "no file, folder or Hugging Face id"),
         ("model", "has no .safetensors file"),
         ("", "no file, folder or Hugging Face id"),
     ]:
