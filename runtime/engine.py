@@ -96,6 +96,11 @@ class Engine:
         return bool(self._open or self._in_flight or self._half_launched) and not self._stalled
 
     @property
+    def drained(self) -> bool:
+        """Any request that is left is paused, and none waits for a paused one to give way."""
+        return not (self.busy or (self._open and self._stages.is_crowded))
+
+    @property
     def rest(self) -> float | None:
         """How long the host may wait for a command before the next `step`. None is for ever."""
         return 0 if self.busy else PAUSE_SECONDS / 4 if self._open else None
@@ -155,7 +160,7 @@ class Engine:
             or self._lockstep.follow("a landing", launches[0].lease.has_landed())
         ):
             return self._resolve()
-        if self._fed_at:
+        if self._fed_at and stages.is_crowded:
             self._set_paused_aside()
         offers = [offer for stage in stages.all for offer in stage.offers()]
         idle = not offers and not launches
@@ -189,7 +194,7 @@ class Engine:
         self._warm = True
 
     def sleep(self, level: int) -> list[Result]:
-        """For an engine that is not busy. Fails the paused requests. If it raises, the engine is awake."""
+        """For a drained engine. Fails the paused requests. If it raises, the engine is awake."""
         if level == 1 and self._awake:
             self._model.copy_to_host()
         elif level == 2:
@@ -242,8 +247,6 @@ class Engine:
 
     def _set_paused_aside(self) -> None:
         generator, decoder = self._stages.generator, self._stages.decoder
-        if not (self._scheduler.next_waiting or (decoder and decoder.is_crowded)):
-            return
         unfed = [id for id, fed_at in self._fed_at.items() if monotonic() - fed_at >= PAUSE_SECONDS]
         for id in self._lockstep.follow("the paused requests", unfed):
             if generator.set_aside(id) and decoder:

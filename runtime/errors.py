@@ -39,14 +39,23 @@ class Cancelled(Error):
     """The stream was stopped from another thread."""
 
 
+class _Origin(Exception):
+    """A traceback, as text."""
+
+
 def as_error(error: BaseException) -> Error:
-    """What a caller sees of a failure in the engine: one of our errors, holding no device memory."""
-    cause: BaseException | None = error
-    while cause is not None:
-        traceback.clear_frames(cause.__traceback__)
-        cause = cause.__context__
+    """What a caller sees of a failure in the engine: one of our errors, holding no device memory.
+
+    It keeps no traceback, whose frames lead to their callers' and so to the weights and the pool.
+    """
+    origin: BaseException | None
     if isinstance(error, InvalidRequest | EngineError | Asleep | DeviceUnavailable | FallbackRefused):
-        return error
-    wrapped = EngineError(describe(error))
-    wrapped.__cause__ = error
-    return wrapped
+        failure, origin = error, error.__cause__
+    else:
+        failure, origin = EngineError(describe(error)), error
+    if origin is not None and not isinstance(origin, _Origin):
+        origin = _Origin("\n" + "".join(traceback.format_exception(origin)).rstrip())
+    traceback.clear_frames(error.__traceback__)  # The handler that is running still refers to them.
+    error.__traceback__ = error.__context__ = error.__cause__ = None
+    failure.__cause__ = origin
+    return failure

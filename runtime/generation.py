@@ -18,6 +18,8 @@ class Loan:
 
     rows: int
     """How many more they must have room for. Those lie in pages that no other request shares."""
+    follows: bool
+    """The borrower holds other pages already."""
     pages: list[int] = field(default_factory=list)
     """Referenced at the generation's first output. The borrower releases them."""
 

@@ -8,7 +8,7 @@ from typing import Any
 from numpy.typing import NDArray
 
 from omnihal.platforms.errors import Error
-from omnihal.runtime.errors import InvalidRequest, NonFiniteLogits
+from omnihal.runtime.errors import InvalidRequest, NonFiniteLogits, as_error
 from omnihal.runtime.generation import Generation, Loan
 from omnihal.runtime.generator_steps import GeneratorSteps
 from omnihal.runtime.grammars import Grammars, Matcher
@@ -130,7 +130,7 @@ class GeneratorStage:
                     replies.append(self._accept(generation, row, span, read))
             except Error as error:
                 self.remove(generation.id)
-                replies.append(Failure(generation.id, error.with_traceback(None)))
+                replies.append(Failure(generation.id, as_error(error)))
         self._landed(batch)
         return replies
 

@@ -2,6 +2,7 @@
 
 from collections import deque
 from concurrent.futures import Future, ThreadPoolExecutor
+from contextlib import suppress
 from dataclasses import dataclass, field
 from functools import partial
 from typing import Any
@@ -47,7 +48,7 @@ class IterativeStage:
     """Requests think side by side, and are then refined one at a time, since one fills a device.
 
     Only that one holds pages while it waits for more, so no two can wait for each other. The rest leave
-    their thoughts in the prefix cache.
+    their thoughts in the prefix cache, and each waits for its first pages in turn with other work.
     """
 
     def __init__(self, steps: IterativeSteps, generator: GeneratorStage) -> None:
@@ -62,7 +63,7 @@ class IterativeStage:
 
     def add(self, id: int, request: Refinement) -> None:
         """The pool must be able to hold every prefix with the sample's rows after it, all at once."""
-        needed = request.rows * max(len(step.branches) for step in request.steps) * self.steps.model.row_bytes
+        needed = self.steps.least_bytes(request)
         if needed > (spare := self._generator.scheduler.limits.spare_bytes):
             raise InvalidRequest(
                 f"this size needs at least {needed / 2**20:.0f} MiB, and the device has {spare / 2**20:.0f} "
@@ -81,6 +82,8 @@ class IterativeStage:
             return
         self._queue.remove(job)
         job.sample = None
+        if job.noise:
+            job.noise.cancel()
         for loan in job.loans:  # A step in flight precedes the pages' next use on the device.
             self._generator.scheduler.pool.release(loan.pages)
         if job.loans and self._queue:
@@ -122,16 +125,17 @@ class IterativeStage:
     def _begin_prefix(self, job: _Job) -> None:
         request, index = job.request, len(job.loans)
         if index == 0:
-            job.noise = self._noise_maker.submit(_noise, request.shape, request.seed)
-        job.loans.append(Loan(request.rows))
+            with suppress(RuntimeError):  # An executor takes no work once the main thread has ended.
+                job.noise = self._noise_maker.submit(_noise, request.shape, request.seed)
+        job.loans.append(Loan(request.rows, follows=index > 0))
         # Its one output is dropped. Finite logits are what shows the pages to be sound.
         self._generator.add(job.id, Request(job.prefixes[index], 1), bool(request.thought), job.loans[-1])
 
     def _launch(self, job: _Job, lease: Lease) -> Resolve:
         request = job.request
         if job.sample is None:
-            assert job.noise is not None
-            job.sample, job.noise = lease.send(job.noise.result()) * request.noise_scale, None
+            noise = job.noise.result() if job.noise else _noise(request.shape, request.seed)
+            job.sample, job.noise = lease.send(noise) * request.noise_scale, None
         job.sample, preview = self.steps.run(lease, job.sample, request.steps[job.launched], job.branches)
         job.launched += 1
         shown = job.sample if job.launched == len(request.steps) else preview

@@ -48,12 +48,11 @@ class Scheduler:
 
     @property
     def next_waiting(self) -> Generation | None:
-        return self._lender or next((g for g in self.waiting if not g.paused), None)
-
-    @property
-    def _lender(self) -> Generation | None:
-        """It goes first, because its borrower may hold the pages that the others wait for."""
-        return next((generation for generation in self.waiting if generation.loan), None)
+        """A loan that follows another goes first, since the others may wait for its borrower's pages."""
+        if not self.waiting:
+            return None
+        lender = next((g for g in self.waiting if g.loan and g.loan.follows), None)
+        return lender or next((g for g in self.waiting if not g.paused), None)
 
     def _prepare(self, generation: Generation) -> None:
         generation.rows = generation.known_rows()
@@ -80,10 +79,8 @@ class Scheduler:
             return None
         while not rows.can_cut(len(shared) * size):
             shared.pop()
-        fresh = self.limits.pages_for(len(rows) + (generation.loan.rows if generation.loan else 0)) - len(
-            shared
-        )
-        pages = self.pool.acquire(shared, fresh, headroom=len(self.running))
+        needed = self.limits.pages_for(len(rows) + (generation.loan.rows if generation.loan else 0))
+        pages = self.pool.acquire(shared, needed - len(shared), headroom=len(self.running))
         if pages is None:
             return None
         generation.pages, generation.slot = pages, self.free_slots.pop()

@@ -10,6 +10,9 @@ from torch import Tensor
 
 from omnihal.platforms import Platform, Stream
 
+LARGEST_KEPT = 1 << 20
+"""Elements. A larger piece, such as a picture, has memory of its own, which lasts for one launch."""
+
 
 @dataclass(frozen=True)
 class StepOutput:
@@ -35,6 +38,9 @@ class _Arena:
         self._outgrown: list[Tensor] = []
 
     def take(self, count: int, dtype: torch.dtype) -> Tensor:
+        if count > LARGEST_KEPT:
+            self._outgrown.append(self._allocate(count, dtype))
+            return self._outgrown[-1]
         buffer, start = self._buffers.get(dtype), self._used.get(dtype, 0)
         if buffer is None or start + count > len(buffer):
             self._outgrown += [] if buffer is None else [buffer]
@@ -102,6 +108,7 @@ class Lease:
             [(a[row] if axis == "request" else a[tokens.start : tokens.stop]).copy() for a, axis in arrays]
             for row, tokens in self._places
         ]
+        self._downloads = []
         self._pinned.reset()
         self._snapshots.reset()
         return results

@@ -29,14 +29,20 @@ class Stages:
         grammars = Grammars(pipeline.spellings) if pipeline.spellings else None
         self.generator = GeneratorStage(steps, scheduler, grammars, model.lockstep)
         if pipeline.iterative:
-            self.iterative = IterativeStage(
-                IterativeSteps(pipeline.iterative, steps.caches, limits, model.ranks.branches), self.generator
+            passes = IterativeSteps(
+                pipeline.iterative, steps.caches, limits, model.ranks.branches, model.lockstep
             )
+            self.iterative = IterativeStage(passes, self.generator)
         if pipeline.encoder:
             self.encoder = EncoderStage(pipeline.encoder)
         self.all = [s for s in (self.decoder, self.generator, self.iterative, self.encoder) if s]
         """Of those that fill and drain each other, the drain comes first."""
         self.ring = SnapshotRing(model.platform, depth=2 if model.job.settings.overlap else 1)
+
+    @property
+    def is_crowded(self) -> bool:
+        """A request that could go on waits for a slot or for pages."""
+        return bool(self.generator.scheduler.next_waiting or (self.decoder and self.decoder.is_crowded))
 
     def warm_ups(self) -> Iterator[Callable[[Lease], object]]:
         generator = self.generator

@@ -56,13 +56,17 @@ class _Worker:
     def serve(self, inbox: Inbox) -> None:
         engine = self._engine
         while True:
-            while command := self._lockstep.next_command(inbox, 0 if self._sleeps else engine.rest):
+            while command := self._lockstep.next_command(inbox, 0 if self._may_sleep else engine.rest):
                 if isinstance(command, Close):
                     return
                 self._obey(command)
             self._send_all(engine.step())
-            while self._sleeps and not engine.busy:
+            while self._may_sleep:
                 self._sleep(self._sleeps.pop(0))
+
+    @property
+    def _may_sleep(self) -> bool:
+        return bool(self._sleeps) and self._engine.drained
 
     def _obey(self, command: Submit | Feed | Encode | Cancel | Inspect | Sleep | Wake) -> None:
         engine = self._engine

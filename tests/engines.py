@@ -54,6 +54,7 @@ class Driver:
         assert stats.free_pages == stats.total_pages
         assert sorted(engine._stages.generator.scheduler.free_slots) == slots
         assert engine._stages.decoder is None or sorted(engine._stages.decoder.free_slots) == slots
+        assert engine._stages.iterative is None or not engine._stages.iterative.jobs
         assert not (
             engine._open
             or engine._requests

@@ -13,6 +13,7 @@ import pytest
 import torch
 
 import omnihal
+from omnihal.models.sensenova.denoiser import Denoiser
 from omnihal.plan import Plan
 from omnihal.platforms import Platform
 from omnihal.platforms.ops.table import OpTable
@@ -114,6 +115,12 @@ def _plant(has, platform):
             return residual
         return inner(self, x, residual) * (torch.nan if has("nan") else 1)
 
+    @_wrap(Denoiser, "predict")
+    def branch(inner, *arguments):
+        if has("branch"):
+            raise torch.OutOfMemoryError("no room")
+        return inner(*arguments)
+
     @_wrap(peers._Group, "gather")
     def gather(inner, self, x):
         return torch.stack([x, x]) if has("skip_last") and x.dim() == 1 else inner(self, x)
@@ -165,7 +172,9 @@ class Faults:
         plan = Plan.make(model, Settings.parse(**(defaults | settings)))
         inner = plan.front_end.blueprint
         plan.front_end.blueprint = Planted(inner, self._folder, inner.max_context, inner.vocabulary)
-        return omnihal.Model(plan)
+        model = omnihal.Model(plan)
+        plan.front_end.blueprint = inner
+        return model
 
     @contextmanager
     def __call__(self, *names):

@@ -1,6 +1,7 @@
 """Refinements beside other work: their pages, their turns, and their failures."""
 
 import random
+import threading
 from dataclasses import replace
 
 import numpy as np
@@ -9,6 +10,7 @@ import torch
 from PIL import Image
 
 from omnihal.models.sensenova.denoiser import Denoiser
+from omnihal.runtime import iterative_stage
 from omnihal.runtime.engine import Engine
 from omnihal.runtime.generator_steps import GeneratorSteps
 from omnihal.runtime.graph_registry import GraphRegistry
@@ -95,6 +97,14 @@ def test_chat_and_denoising_take_turns():
     assert order.strip("t") == ("t" * TURNS).join("D" * 8) and order.endswith("t")
 
 
+def test_a_chat_that_fits_beside_no_picture_waits_for_one_and_not_for_all():
+    with drive(TINY, CPU, max_context=400, kv_tokens=400) as driver:
+        engine, picture = driver.engine, driver.drawing("A fox.", size=(32, 32), steps=2)
+        for id, request in enumerate([picture, picture, picture, driver.request("Hi " * 30, max_tokens=2)]):
+            engine.submit(id, request)
+        assert list(driver.drain()) == [0, 3, 1, 2]
+
+
 def test_two_images_of_one_size_share_no_page():
     with drive(TINY, CPU, **SMALL) as driver:
         red, blue = (
@@ -142,7 +152,25 @@ def test_a_request_that_runs_out_of_memory_fails_alone(target, monkeypatch):
         driver.assert_idle()
 
 
-def test_a_size_that_cannot_fit_is_refused_before_any_work(monkeypatch):
+def test_a_picture_needs_no_living_main_thread():
+    with drive(TINY, CPU, **SMALL) as driver:
+        driver.engine._stages.iterative._noise_maker.shutdown()  # As the main thread's end does.
+        check("t2i_cfg", *driver.run(request_for(driver, "t2i_cfg")))
+
+
+def test_no_noise_is_drawn_for_a_picture_that_was_cancelled_in_time(monkeypatch):
+    seeds, held = [], threading.Event()
+    spy(monkeypatch, iterative_stage, "_noise", seeds.append)
+    with drive(TINY, CPU, **SMALL) as driver:
+        driver.engine._stages.iterative._noise_maker.submit(held.wait)
+        driver.engine.submit(0, driver.drawing("A fox.", size=(32, 32), seed=1))
+        driver.engine.cancel(0)
+        held.set()
+        driver.run(driver.drawing("A fox.", size=(32, 32), steps=1, seed=2))
+    assert seeds == [2]
+
+
+def test_a_size_that_cannot_fit_is_refused_before_any_work():
     with drive(TINY, CPU, **SMALL) as driver:
         scheduler = driver.engine._stages.generator.scheduler
         scheduler.limits = replace(scheduler.limits, spare_bytes=2**20)

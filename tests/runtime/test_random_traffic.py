@@ -6,12 +6,14 @@ from dataclasses import replace
 
 import numpy as np
 import pytest
+from PIL import Image
 
 from omnihal.models.qwen3_tts.front_end import Clone
 from omnihal.runtime import engine as engine_module
-from omnihal.runtime.messages import Encoded, Failure, Feed, Output
+from omnihal.runtime.messages import Encoded, Failure, Feed, Output, Request
 from omnihal.runtime.snapshot_ring import Lease
 from tests.engines import drive
+from tests.image_cases import TINY, TOLERANCE
 from tests.runtime.test_readings import PLAIN, assert_same, stand_ins  # noqa: F401
 from tests.speech_cases import BASE
 
@@ -48,17 +50,26 @@ def speech_requests(driver, dice):
         yield front_end.request("Bus 12, then 7.", options, context, dice.random() < 0.5, clone)
 
 
+def picture_requests(driver):
+    """No two pictures fit in the pool together, and not all the chats."""
+    photo = Image.linear_gradient("L")
+    for seed, (think, scale) in enumerate([(True, 4), (False, 4), (True, 1)]):
+        drawing = driver.drawing("A fox.", size=(64, 32), steps=2, think=think, cfg_scale=scale, seed=seed)
+        yield replace(drawing, thought=replace(drawing.thought, max_outputs=5)) if think else drawing
+        yield driver.request("What is it?", think, images=[photo] * seed, max_tokens=6, temperature=0)
+
+
 def run_traffic(driver, requests, dice, first_id):
     """Gives the replies of the requests that were not cancelled, by their index."""
     engine, replies, cancelled = driver.engine, defaultdict(list), set()
-    unsent, unfed, encoding = list(enumerate(requests, first_id)), {}, set()
+    unsent, unfed = list(enumerate(requests, first_id)), {}
     for turn in range(20_000):
-        if not (unsent or unfed or encoding or engine._requests or engine.busy):
+        if not (unsent or unfed or engine._open or engine.busy):
             break
         roll, results = dice.random(), []
         if unsent and roll < 0.2:
             id, request = unsent.pop()
-            if request.cues.size and dice.random() < 0.6:
+            if isinstance(request, Request) and request.cues.size and dice.random() < 0.6:
                 unfed[id] = request.cues, request.max_outputs
                 request = replace(request, cues=request.cues[:0], live=True)
             engine.submit(id, request)
@@ -68,21 +79,18 @@ def run_traffic(driver, requests, dice, first_id):
             if count < len(cues):
                 unfed[id] = cues[count:], most
             engine.feed(Feed(id, cues[:count], None if id in unfed else most))
-        elif 0.3 < roll < 0.305 and (running := [*engine._requests, *encoding]):
-            cancelled.add(id := dice.choice(running))
-            encoding.discard(id)
+        elif 0.3 < roll < 0.305 and engine._open:
+            cancelled.add(id := dice.choice(sorted(engine._open)))
             engine.cancel(id)
         elif 0.4 < roll < 0.41 and engine._stages.encoder and unsent:
-            encoding.add(id := -first_id - turn)
-            engine.encode(id, engine._stages.encoder._encoder.example)
+            engine.encode(-first_id - turn, engine._stages.encoder._encoder.example)
         elif 0.5 < roll < 0.52:
             results = engine.settle()
         elif engine.busy or unfed:
             results = engine.step()
         else:
-            assert not (engine._requests or encoding), "the engine rests while it has work"
+            assert not engine._open, "the engine rests while it has work"
         for reply in results:
-            encoding.discard(reply.id)
             if not isinstance(reply, Encoded):
                 assert reply.id not in cancelled
                 replies[reply.id].append(reply)
@@ -118,3 +126,21 @@ def test_each_request_gives_what_it_gives_alone(target, monkeypatch, model, make
                 if twin.signal is not None:
                     np.testing.assert_allclose(output.signal, twin.signal, atol=1e-4)
         assert driver.engine.stats().preemptions > 0
+
+
+def test_pictures_thoughts_and_photos_give_what_they_give_alone_between_sleeps(monkeypatch):
+    with drive(TINY, {"device": "cpu"}, **PLAIN, max_context=512) as driver:
+        requests = list(picture_requests(driver))
+        alone = [driver.run(request)[0] for request in requests]
+    with drive(TINY, {"device": "cpu"}, prefill_chunk=48, max_batch=3, kv_tokens=400) as driver:
+        for seed in range(6):
+            dice = random.Random(seed)
+            monkeypatch.setattr(Lease, "has_landed", lambda self, dice=dice: dice.random() < 0.2)
+            for index, parts in run_traffic(driver, requests, dice, 1 + 100_000 * seed).items():
+                if isinstance(twin := alone[index], Output):
+                    assert Output.join(parts).ids.tolist() == twin.ids.tolist()
+                    continue
+                assert [(part.stage, part.ids) for part in parts] == [(part.stage, part.ids) for part in twin]
+                np.testing.assert_allclose(parts[-1].sample, twin[-1].sample, atol=TOLERANCE["image_atol"])
+            assert driver.engine.sleep(1 + seed % 2) == []
+            driver.engine.wake()

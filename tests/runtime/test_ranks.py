@@ -144,6 +144,15 @@ class TestForked:
                     assert_golden(model, case)
             assert [rank.poll() for rank in started[-2:]] == [0, 0]
 
+    @pytest.mark.heavy
+    @pytest.mark.parametrize("name", ["edit_think", "t2i_lora_8step"])
+    def test_two_simulated_ranks_draw_a_golden(self, target, name):
+        if not open_platform(**target).info.simulated:
+            pytest.skip("it is for the simulator")
+        settings = target | settings_of(CASES[name]) | {"dtype": "float32", "strict": True}
+        with omnihal.load(DATA / CASES[name]["checkpoint"], **settings, tensor_parallel=2) as model:
+            assert_golden(model, CASES[name])
+
     def test_both_kinds_together_draw_the_adapters_golden_after_a_deep_sleep(self):
         (case,) = (case for case in CASES.values() if case["lora"])
         settings = settings_of(case) | {"tensor_parallel": 2, "cfg_parallel": 2}
@@ -200,6 +209,14 @@ class TestForked:
                 write(model)
             assert write(model) == alone
             assert (stats := model.stats()).free_pages == stats.total_pages
+
+    def test_a_picture_that_is_too_large_only_for_the_rank_with_its_branch_fails_alone(self, faults):
+        case = CASES["t2i_cfg"]
+        settings = settings_of(case) | {"random_weights": False, "tensor_parallel": 1, "cfg_parallel": 2}
+        with faults.load(DATA / case["checkpoint"], **settings) as model:
+            with faults("branch-0"), pytest.raises(omnihal.Error, match=r"^rank 0: OutOfMemoryError: no"):
+                model.image("A fox.", size=(32, 32), cfg_scale=1)
+            assert_golden(model, case)
 
     def test_a_sleep_or_a_wake_that_fails_on_one_rank_is_undone_on_all(self, faults, alone):
         with faults.load(max_batch=1, max_context=32) as model:

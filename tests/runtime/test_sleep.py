@@ -1,13 +1,18 @@
 """Sleep and wake, for every kind of model."""
 
+import math
 import shutil
 import threading
+import traceback
+import weakref
+from dataclasses import replace
 
 import numpy as np
 import pytest
 import torch
 
 import omnihal
+from omnihal.runtime.generator_steps import GeneratorSteps
 from omnihal.runtime.graph_registry import GraphRegistry
 from omnihal.runtime.host_copy import HostCopy
 from omnihal.runtime.stages import Stages
@@ -117,6 +122,23 @@ def test_a_failed_sleep_leaves_it_awake_and_a_failed_wake_asleep(monkeypatch):
             model.sleep(3)
 
 
+@pytest.mark.parametrize("how", ["sleep", "close"])
+def test_an_error_that_the_caller_keeps_holds_no_memory(how, monkeypatch):
+    pools = []
+
+    def fail(self, lease, chunk):
+        pools.append(weakref.ref(self.caches[0].keys))
+        out_of_memory()
+
+    monkeypatch.setattr(GeneratorSteps, "prefill", fail)
+    with omnihal.load("tiny-text", device="cpu", **TINY_LIMITS) as model:
+        with pytest.raises(omnihal.Error, match="no memory is left") as kept:
+            model.generate("Hi")
+        getattr(model, how)()
+        assert pools[0]() is None
+    assert "in out_of_memory" in "".join(traceback.format_exception(kept.value))
+
+
 def test_an_accepted_request_ends_first():
     with omnihal.load("tiny-text", device="cpu", **TINY_LIMITS) as model:
         stream = model.stream_text("Hi", max_tokens=50, ignore_eos=True)
@@ -139,6 +161,19 @@ def test_speech_that_awaits_live_text_does_not_keep_the_model_awake():
         with pytest.raises(omnihal.Asleep):
             list(stream)
         ended.set()
+
+
+def test_a_request_that_waits_behind_a_paused_one_ends_before_the_sleep(monkeypatch):
+    with drive("tiny-speech", {"device": "cpu"}, max_batch=1, max_context=64) as driver:
+        engine, request = driver.engine, driver.request("Hi.", max_frames=3, ignore_eos=True)
+        monkeypatch.setattr("omnihal.runtime.engine.PAUSE_SECONDS", math.inf)
+        engine.submit(0, replace(request, cues=request.cues[:0], live=True))
+        engine.submit(1, request)
+        assert driver.drain() == {} and not engine.drained
+        monkeypatch.setattr("omnihal.runtime.engine.PAUSE_SECONDS", 0)
+        engine.step()
+        assert len(driver.drain()[1].ids) == 3 and engine.drained
+        assert [(failure.id, type(failure.error)) for failure in engine.sleep(2)] == [(0, omnihal.Asleep)]
 
 
 def test_tensors_that_share_memory_do_so_again(platform):

@@ -1,7 +1,9 @@
+import weakref
+
 import numpy as np
 import torch
 
-from omnihal.runtime.snapshot_ring import Place, SnapshotRing, StepOutput
+from omnihal.runtime.snapshot_ring import LARGEST_KEPT, Place, SnapshotRing, StepOutput
 
 
 def test_outputs_survive_the_next_step_and_lose_their_padding(platform):
@@ -32,3 +34,17 @@ def test_staging_memory_grows_under_copies_in_flight_and_results_outlive_it(plat
         [10, 50_000, 200_000],
         [20, 100_000, 400_000],
     ]
+
+
+def test_a_large_output_leaves_no_staging_memory_behind(platform, monkeypatch):
+    made, empty = [], torch.empty
+
+    def noted(*arguments, **options):
+        made.append(weakref.ref(tensor := empty(*arguments, **options)))
+        return tensor
+
+    monkeypatch.setattr(torch, "empty", noted)
+    lease, values = SnapshotRing(platform, 1).next(), np.arange(LARGEST_KEPT + 1, dtype=np.float32)
+    lease.seal([StepOutput(lease.send(values)[None], "request")], [Place(0)])
+    assert np.array_equal(lease.collect()[0][0], values)
+    assert made and all(tensor() is None for tensor in made)
