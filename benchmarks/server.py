@@ -9,9 +9,10 @@ import threading
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager
-from dataclasses import asdict
+from dataclasses import asdict, replace
 
 from benchmarks.turn import Turn
+from benchmarks.workload import SPEECH_TOKENS
 from omnihal.bench.load import run_load
 from omnihal.bench.traffic import arrivals
 from omnihal.cli.bench_server import TrafficFlags
@@ -37,10 +38,11 @@ def serve(turn: Turn, model: str) -> None:
             route="speech",
             extra=f'{{"max_frames": {frames}, "ignore_eos": true}}',
         )
-        return asdict(run_load(flags.load(None), print).rows[0])
+        load = replace(flags.load(None), characters=SPEECH_TOKENS)  # Random weights take a token a byte.
+        return asdict(run_load(load, print).rows[0])
 
     fallbacks: list[str] = []
-    with _serving([*command, "--max-batch", str(options.max_batch)], fallbacks) as url:
+    with _serving([*command, "--no-prefix-cache", "--max-batch", str(options.max_batch)], fallbacks) as url:
         offer(url, 20, 1)
         turn.wait()
         gc.freeze()  # A pause of the load's generator would count as the server's.

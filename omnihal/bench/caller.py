@@ -3,6 +3,7 @@
 import asyncio
 import time
 from collections.abc import Mapping
+from contextlib import aclosing
 from dataclasses import dataclass
 from typing import Any
 
@@ -13,6 +14,7 @@ from omnihal.bench.figures import Trace
 
 SAMPLE_RATE = 24_000  # Of OpenAI's pcm.
 CHAT_TOKENS = 128
+_TIMER_GRAIN = 0.001  # An event loop rounds a sleep up to this.
 
 
 @dataclass(frozen=True)
@@ -25,14 +27,17 @@ class Caller:
     timeout: float
 
     async def call(self, text: str, start: float, due: float) -> Trace:
-        """`start` is the run's, by `time.perf_counter`."""
+        """`start` is the run's, by `time.perf_counter`. The request is built now, and sent when it is due."""
+        path, body = "audio/speech" if self.speech else "chat/completions", self._body(text)
+        request = self.client.build_request("POST", path, json=body)
+        while (early := start + due - time.perf_counter()) > 0:
+            await asyncio.sleep(early - _TIMER_GRAIN)
         outputs: list[tuple[float, float]] = []
         status = None
 
         async def exchange() -> str | None:
             nonlocal status
-            path, body = "audio/speech" if self.speech else "chat/completions", self._body(text)
-            async with self.client.stream("POST", path, json=body) as response:
+            async with aclosing(await self.client.send(request, stream=True)) as response:
                 status = response.status_code
                 if not response.is_success:
                     return f"{status}: {replies.error_message(await response.aread())}"

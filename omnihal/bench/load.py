@@ -21,6 +21,7 @@ from omnihal.bench.replies import error_message
 
 MAX_REQUESTS = 1_000_000
 _TICK = 0.01
+_LEAD = 0.003  # Seconds in which to build a request, so that this is not timed as the server's.
 _KEPT = 12  # Idle connections, as a real client keeps. httpx slows with each one that it has to look after.
 
 
@@ -38,6 +39,8 @@ class Load:
     api_key: str | None
     timeout: float
     seed: int
+    characters: int | None = None
+    """Cuts each text short."""
 
 
 @dataclass(frozen=True)
@@ -83,7 +86,8 @@ def _api_root(url: str) -> httpx.URL:
 
 
 async def _run(load: Load, schedules: Sequence[Sequence[float]], show: Callable[[str], None]) -> Report:
-    root, texts, rows = _api_root(load.url), traffic.texts(load.seed), []
+    root, rows = _api_root(load.url), []
+    texts = (text[: load.characters] for text in traffic.texts(load.seed))
     async with httpx.AsyncClient(
         base_url=root,
         headers={"authorization": f"Bearer {load.api_key}"} if load.api_key else None,
@@ -139,7 +143,7 @@ async def _listed(client: httpx.AsyncClient, path: str, key: str, timeout: float
 
 
 async def _offer(caller: Caller, rate: float, times: Sequence[float], texts: Iterator[str]) -> Row:
-    start, lag = time.perf_counter(), 0.0
+    start, lag = time.perf_counter() + _LEAD, 0.0
 
     async def sleep_until(moment: float) -> None:
         nonlocal lag
@@ -152,7 +156,7 @@ async def _offer(caller: Caller, rate: float, times: Sequence[float], texts: Ite
 
     watcher, calls = asyncio.create_task(watch()), []
     for due in times:
-        await sleep_until(start + due)
+        await sleep_until(start + due - _LEAD)
         calls.append(asyncio.create_task(caller.call(next(texts), start, due)))
     traces = await asyncio.gather(*calls)
     watcher.cancel()
