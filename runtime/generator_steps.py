@@ -1,6 +1,5 @@
 """The device work of an autoregressive model: prefill, the first draw after it, and decode."""
 
-from collections import defaultdict
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from functools import partial
 from typing import Any
@@ -13,6 +12,7 @@ from omnihal.platforms.ops.op import LARGEST_BUCKET
 from omnihal.platforms.ops.paged_batch import PagedBatch
 from omnihal.platforms.ops.table import OpTable
 from omnihal.runtime.generation import Generation
+from omnihal.runtime.generator_inputs import GeneratorInputs
 from omnihal.runtime.graph_registry import GraphRegistry, powers_of_two
 from omnihal.runtime.kept_rows import KeptRows, Span
 from omnihal.runtime.masked_draws import MaskedDraws
@@ -24,7 +24,7 @@ from omnihal.runtime.settings import Limits
 from omnihal.runtime.slot_table import SlotTable
 from omnihal.runtime.snapshot_ring import Lease, Place, StepOutput
 from omnihal.runtime.stage import Step, StepRunner
-from omnihal.runtime.step_inputs import Arrays, StepInputs, Tensors, padded
+from omnihal.runtime.step_inputs import StepInputs, Tensors
 
 SMALLEST_PREFILL = 16
 SMALLEST_CONTEXT = 64
@@ -55,23 +55,21 @@ class GeneratorSteps:
         embed_block: Callable[[Tensor], Tensor] | None = None,
     ) -> None:
         self._model, self._ops, self._graphs, self._limits = model, ops, graphs, limits
-        self._embed_block, self._longest_block = (
-            embed_block,
-            min(model.shape.longest_block, limits.max_context),
-        )
+        self._embed_block = embed_block
+        self._longest_block = min(model.shape.longest_block, limits.max_context)
         shape, attention = model.shape, model.attention
         device = attention.device
         self.caches = attention.allocate(limits.pages + 1, limits.page_size)
         self._slots = SlotTable(shape, limits, device)
         self._hidden = torch.zeros(1, shape.hidden, dtype=attention.dtype, device=device)
-        self._host_lengths: dict[int, list[int]] = defaultdict(list)  # By the number of sequences.
+        self._inputs = GeneratorInputs(shape, limits.page_size)
         self._batches = powers_of_two(1, limits.max_batch)
         smallest = SMALLEST_PREFILL if graphs.enabled else 1  # Eager steps have no padding.
         self._prefills = powers_of_two(smallest, min(limits.prefill_chunk, limits.max_context))
         self._widths = powers_of_two(limits.pages_for(SMALLEST_CONTEXT), limits.table_width)
         largest = [
-            self._prefill_inputs(max(limits.prefill_chunk, self._longest_block), ()),
-            self._decode_inputs(limits.max_batch, ()),
+            self._inputs.prefill(max(limits.prefill_chunk, self._longest_block), ()),
+            self._inputs.decode(limits.max_batch, ()),
         ]
         self.runner = StepRunner(graphs, StepInputs(largest, device))
         self._kept = KeptRows(model, limits)
@@ -91,7 +89,7 @@ class GeneratorSteps:
         }
         causal = not blocks and bool((visible == np.arange(chunk.start, chunk.end)).all())
         step = self._prefill_step(rows, self._width(chunk.end, 1, rows, causal), causal, blocks)
-        hidden = self.runner.run(lease, step, [chunk], capture=causal and rows in self._prefills).left
+        hidden = self.runner.run(lease, step, [chunk]).left
         spans = self._kept.keep_prefill(generation, chunk.start, chunk.end, hidden)
         if chunk.is_last:
             logits = self.runner.run(lease, self._first_draw_step(), [generation]).left
@@ -144,7 +142,7 @@ class GeneratorSteps:
             most = min(max(self._longest_block, self._prefills[-1]), LARGEST_BUCKET)
             for rows in powers_of_two(self._prefills[0], most):
                 step = self._prefill_step(rows, self._width(rows, 1, rows, False), False, {}, layers=1)
-                yield partial(self.runner.run, step=step, items=(), capture=False)
+                yield partial(self.runner.run, step=step, items=())
 
     def _follows_length(self, sequences: int, rows: int, causal: bool = True) -> bool:
         return self._ops.follows_length(
@@ -175,7 +173,8 @@ class GeneratorSteps:
             return hidden
 
         name = f"prefill of {rows} {'causal' if causal else 'mixed'} rows over {width} pages"
-        return Step(name, partial(self._prefill_inputs, rows), work, self._graphs.pays_for(rows))
+        graphed = causal and rows in self._prefills and self._graphs.pays_for(rows)
+        return Step(name, partial(self._inputs.prefill, rows), work, graphed)
 
     def _first_draw_step(self) -> Step[Generation]:
         inputs = partial(unmasked_sampler_inputs, size=1, samplers=self._model.shape.samplers)
@@ -189,13 +188,13 @@ class GeneratorSteps:
             hidden = self._forward(self._model.embed(rows), inputs, width)
             return hidden, self._choose(hidden, inputs)
 
-        return Step(f"decode of {size} over {width} pages", partial(self._decode_inputs, size), work)
+        return Step(f"decode of {size} over {width} pages", partial(self._inputs.decode, size), work)
 
     def _forward(
         self, x: Tensor, inputs: Tensors, width: int, visible: Tensor | None = None, layers: int | None = None
     ) -> Tensor:
         table = self._slots.pages[:, :width].index_select(0, inputs["owners"])
-        host_lengths = self._host_lengths[len(table)]
+        host_lengths = self._inputs.host_lengths[len(table)]
         batch = PagedBatch(table, inputs["lengths"].int(), inputs["write_at"], host_lengths, visible)
         return self._model.forward(x, inputs["positions"], self.caches[:layers], batch)
 
@@ -203,45 +202,3 @@ class GeneratorSteps:
         sampler = Sampler(self._ops, inputs, self._slots.seen)
         self._slots.record(inputs["slots"], self._model.choose(hidden, sampler), sampler.faults)
         return sampler.logits
-
-    def _lengths(self, lengths: list[int], size: int) -> Arrays:
-        array = padded(lengths, size, 1)
-        self._host_lengths[size][:] = array.tolist()
-        return {"lengths": array}
-
-    def _prefill_inputs(self, size: int, chunks: Sequence[Chunk]) -> Arrays:
-        shape, page = self._model.shape, self._limits.page_size
-        arrays = {
-            "rows": np.zeros((size, shape.cue_width + shape.output_width), np.int64),
-            "positions": np.zeros((size, shape.axes), np.int64),
-            "write_at": np.zeros(size, np.int64),
-            "visible": np.ones(size, np.int64),
-            "owners": padded([chunk.generation.slot for chunk in chunks], 1),
-        }
-        if shape.vectors:  # Vector 0 is zero, for the rows that have none.
-            arrays["vectors"] = np.zeros((min(size, shape.vectors) + 1, shape.hidden), np.float32)
-            arrays["vector_of"] = np.zeros(size, np.int64)
-        for chunk in chunks:
-            rows, index = chunk.generation.rows, np.arange(chunk.start, chunk.end)
-            real = slice(size - len(index), None)
-            arrays["rows"][real] = rows.inputs[index]
-            arrays["positions"][real] = rows.positions[index]
-            arrays["write_at"][real] = np.array(chunk.generation.pages)[index // page] * page + index % page
-            arrays["visible"][real] = rows.last_visible[index] + 1
-            for number, row in enumerate((row for row in rows.vectors if chunk.start <= row < chunk.end), 1):
-                arrays["vectors"][number], arrays["vector_of"][row - chunk.end] = rows.vectors[row], number
-        return arrays | self._lengths([chunk.end for chunk in chunks], 1)
-
-    def _decode_inputs(self, size: int, batch: Sequence[Generation]) -> Arrays:
-        shape, page = self._model.shape, self._limits.page_size
-        cues, positions = np.zeros((size, shape.cue_width), np.int64), np.zeros((size, shape.axes), np.int64)
-        positions[: len(batch), 0] = [g.first_position + g.drawn - 1 for g in batch]
-        if batch and shape.cue_width:
-            cues[: len(batch)] = [g.cue(g.drawn - 1) for g in batch]
-        write_at = padded([g.pages[g.computed // page] * page + g.computed % page for g in batch], size)
-        return (
-            {"cues": cues, "positions": positions, "write_at": write_at}
-            | {"owners": padded([g.slot for g in batch], size)}
-            | self._lengths([g.computed + 1 for g in batch], size)
-            | unmasked_sampler_inputs(batch, size, shape.samplers)
-        )

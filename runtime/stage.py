@@ -49,9 +49,9 @@ class StepRunner:
     def __init__(self, graphs: GraphRegistry, inputs: StepInputs) -> None:
         self._graphs, self._inputs = graphs, inputs
 
-    def run(self, lease: Lease, step: Step[Item], items: Sequence[Item], capture: bool = True) -> Run:
+    def run(self, lease: Lease, step: Step[Item], items: Sequence[Item]) -> Run:
         """With no items it is a warm-up, which touches only the spare slot."""
-        if capture and step.worth_a_graph and self._graphs.wants(step.name):
+        if step.worth_a_graph and self._graphs.wants(step.name):
             blank = self._inputs.load(lease, step.inputs(()))
             self._graphs.capture(step.name, lambda: step.work(blank()))
         tensors = self._inputs.load(lease, step.inputs(items))
