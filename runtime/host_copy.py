@@ -7,6 +7,8 @@ from typing import Generic, NamedTuple, TypeVar
 import torch
 from torch import Tensor
 
+from omnihal.runtime.errors import EngineError
+
 T = TypeVar("T")
 
 
@@ -28,17 +30,16 @@ class _Pickler(pickle.Pickler):
 
     def persistent_id(self, item: object) -> int | None:
         if isinstance(item, Tensor) and item.device == self._device:
-            item = self._download(item)
+            item = self._set_apart(item)
         elif not isinstance(item, (Tensor, *self._shared)):
             return None
         self.parts.append(item)
         return len(self.parts) - 1
 
-    def _download(self, tensor: Tensor) -> _View:
+    def _set_apart(self, tensor: Tensor) -> _View:
         storage = tensor.untyped_storage()
         if (address := storage.data_ptr()) not in self.storages:
-            whole = tensor.as_strided((storage.nbytes() // tensor.element_size(),), (1,), 0)
-            self.storages[address] = whole.to("cpu")
+            self.storages[address] = tensor.as_strided((storage.nbytes() // tensor.element_size(),), (1,), 0)
         return _View(address, tuple(tensor.shape), tensor.stride(), int(tensor.storage_offset()))
 
 
@@ -57,12 +58,21 @@ class HostCopy(Generic[T]):
     Tensors that share memory do so again when restored.
     """
 
-    def __init__(self, value: T, device: torch.device, shared: tuple[type, ...]) -> None:
-        """Objects of the `shared` types hold no weights, and are kept as they are."""
+    def __init__(self, value: T, device: torch.device, shared: tuple[type, ...], room: float) -> None:
+        """Objects of the `shared` types hold no weights, and are kept as they are.
+
+        It takes at most `room` bytes, since a host that runs out may end the process and raise nothing.
+        """
         pickler = _Pickler(structure := io.BytesIO(), device, shared)
         pickler.dump(value)
+        if (needed := sum(whole.nbytes for whole in pickler.storages.values())) > room:
+            raise EngineError(
+                f"the weights need {needed / 2**20:.0f} MiB on the host, which has {room / 2**20:.0f} MiB "
+                "for them; sleep at level 2"
+            )
         self._device, self._structure = device, structure.getvalue()
-        self._parts, self._storages = pickler.parts, pickler.storages
+        self._parts = pickler.parts
+        self._storages = {address: whole.to("cpu") for address, whole in pickler.storages.items()}
 
     def restore(self) -> T:
         storages = {address: whole.to(self._device) for address, whole in self._storages.items()}

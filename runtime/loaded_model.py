@@ -8,6 +8,7 @@ from dataclasses import dataclass
 from omnihal.platforms import Memory, Platform
 from omnihal.platforms.errors import DeviceUnavailable
 from omnihal.platforms.fallbacks import Fallbacks
+from omnihal.platforms.host_memory import host_memory
 from omnihal.platforms.ops.selection import Selector, dtype_name
 from omnihal.platforms.ops.table import OpTable
 from omnihal.runtime.checkpoint import Checkpoint
@@ -46,6 +47,7 @@ class LoadedModel:
             raise DeviceUnavailable(
                 "the ranks' devices differ in default dtype, graphs or collectives; use devices of one kind"
             )
+        self._uses_host_memory = "memory" in info.defaults
         self.ranks = lockstep.connect(platform)
         self.fallbacks = Fallbacks(settings.strict)
         fused = settings.kernels == "auto"
@@ -99,7 +101,7 @@ class LoadedModel:
         self.lockstep.share("the memory", None)
         memory = self.platform.memory()
         self.lockstep.share("the memory", None)
-        parts = self.job.settings.ranks if "memory" in self.platform.info.defaults else 1
+        parts = self.job.settings.ranks if self._uses_host_memory else 1
         return Memory(memory.free // parts, memory.total // parts)
 
     def pipeline(self) -> Pipeline:
@@ -117,9 +119,12 @@ class LoadedModel:
         return self._pipeline
 
     def copy_to_host(self) -> None:
+        room = min(self.lockstep.share("the host's memory", host_memory()[0])) / self.job.settings.ranks
+        if self._uses_host_memory:  # Nothing moves.
+            room = math.inf
         with self.lockstep.together("the copy to the host"):
             self.lockstep.advance(slow=True)
-            on_host = HostCopy(self.pipeline(), self.platform.device, (OpTable, WeightLoader, Group))
+            on_host = HostCopy(self.pipeline(), self.platform.device, (OpTable, WeightLoader, Group), room)
         self._on_host = on_host
 
     def drop_host_copy(self) -> None:

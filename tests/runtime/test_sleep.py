@@ -122,6 +122,17 @@ def test_a_failed_sleep_leaves_it_awake_and_a_failed_wake_asleep(monkeypatch):
             model.sleep(3)
 
 
+def test_level_1_is_refused_where_the_weights_would_not_fit_on_the_host(target, monkeypatch):
+    monkeypatch.setattr("omnihal.runtime.loaded_model.host_memory", lambda: (0, 0))
+    with drive("tiny-text", target, max_batch=1, max_context=16) as driver:
+        if "memory" in driver.engine.ready.platform.defaults:
+            assert driver.engine.sleep(1) == []
+            return
+        with pytest.raises(omnihal.Error, match="on the host, which has 0 MiB for them; sleep at level 2"):
+            driver.engine.sleep(1)
+        assert len(driver.run(driver.request("Hi", max_tokens=1))[0].ids) == 1
+
+
 @pytest.mark.parametrize("how", ["sleep", "close"])
 def test_an_error_that_the_caller_keeps_holds_no_memory(how, monkeypatch):
     pools = []
@@ -178,6 +189,6 @@ def test_a_request_that_waits_behind_a_paused_one_ends_before_the_sleep(monkeypa
 
 def test_tensors_that_share_memory_do_so_again(platform):
     whole = torch.arange(12, device=platform.device).view(3, 4)
-    restored = HostCopy({"whole": whole, "column": whole[1:, 2]}, platform.device, ()).restore()
+    restored = HostCopy({"whole": whole, "column": whole[1:, 2]}, platform.device, (), 96).restore()
     restored["whole"].add_(1)
     assert restored["column"].tolist() == [7, 11]
