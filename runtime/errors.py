@@ -2,6 +2,8 @@
 
 import traceback
 
+import torch
+
 from omnihal.platforms.errors import DeviceUnavailable, Error, FallbackRefused, describe
 
 
@@ -15,6 +17,10 @@ class CheckpointError(InvalidRequest):
 
 class EngineError(Error):
     """The device or the worker failed."""
+
+
+class OutOfMemory(EngineError):
+    """The same request would probably run out again."""
 
 
 class NonFiniteLogits(EngineError):
@@ -51,6 +57,10 @@ def as_error(error: BaseException) -> Error:
     origin: BaseException | None
     if isinstance(error, InvalidRequest | EngineError | Asleep | DeviceUnavailable | FallbackRefused):
         failure, origin = error, error.__cause__
+    elif isinstance(error, torch.OutOfMemoryError):
+        cause = ". ".join(describe(error).split(". ")[:2]).rstrip(".")  # The rest is the allocator's state.
+        remedy = "ask for less, or lower kv_tokens, max_context or max_batch"
+        failure, origin = OutOfMemory(f"{cause}; {remedy}"), error
     else:
         failure, origin = EngineError(describe(error)), error
     if origin is not None and not isinstance(origin, _Origin):

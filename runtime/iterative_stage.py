@@ -147,5 +147,6 @@ class IterativeStage:
             return []
         sample = next(iter(results[0]), None)
         if sample is not None and not np.isfinite(sample).all():
-            return [Failure(job.id, EngineError("the result has NaN or infinite values; try dtype float32"))]
+            error = EngineError("the result has NaN or infinite values; try dtype bfloat16 or float32")
+            return [Failure(job.id, error)]
         return [Progress(job.id, "denoise", step, sample=sample, done=step == len(job.request.steps))]

@@ -13,14 +13,14 @@ from starlette.requests import ClientDisconnect, HTTPConnection
 from starlette.responses import JSONResponse
 
 from omnihal.platforms.errors import Error
-from omnihal.runtime.errors import InvalidRequest
+from omnihal.runtime.errors import InvalidRequest, OutOfMemory
 from omnihal.speech.voices import StoreFault
 
 log = logging.getLogger("omnihal")
 
 HUNG_UP = 499  # Nobody reads it: the status that logs customarily show for a client that left.
 FINAL = {"x-should-retry": "false"}
-"""The headers of a 409 or a 503 that OpenAI's clients must not retry."""
+"""The headers of a 409 or a 5xx that OpenAI's clients must not retry."""
 _LONGEST_MESSAGE = 2000
 _TYPES = {401: "authentication_error", 403: "permission_error", 429: "rate_limit_error"}
 
@@ -70,6 +70,8 @@ def as_api_error(error: BaseException) -> ApiError:
         return ApiError(400, str(error), param=named and (named[1] or named[2]))
     if isinstance(error, Error):
         log.error("a request failed: %s", error)
+        if isinstance(error, OutOfMemory):
+            return ApiError(500, str(error), code="out_of_memory", headers=FINAL)
         return ApiError(500, str(error), code="engine_error")
     log.error("a request failed", exc_info=error)
     return ApiError(500, "the server failed; its log has the cause", code="internal_error")

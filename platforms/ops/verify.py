@@ -35,6 +35,8 @@ def verify(platform: Platform, op: Op, kernel: Kernel, spec: Any, capture: bool,
         arguments = op.sample(spec, make)
         before = _on_host(op.writes(*arguments))
         _compare(make, op, spec, seed, kernel.run(*arguments), arguments, before)
+    except torch.OutOfMemoryError:
+        raise  # It says nothing of the kernel, which the next call tries again.
     except Exception as error:
         return Verdict(failure=_cause(error))
     if capture and may_be_captured(spec):

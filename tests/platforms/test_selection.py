@@ -90,6 +90,21 @@ def test_no_tolerance_admits_a_slightly_wrong_kernel(name, dtype, factor):
     assert "the reference by" in verify(Offering(), op, wrong, spec, False).failure
 
 
+def test_running_out_of_memory_in_a_comparison_costs_no_kernel():
+    room = []
+
+    def hungry(*arguments):
+        if not room:
+            raise torch.OutOfMemoryError("no room")
+        return rms_norm(*arguments)
+
+    selector = Selector(Offering(rms_norm=(Kernel("hungry", hungry), GOOD)), Fallbacks(strict=True))
+    with pytest.raises(torch.OutOfMemoryError):
+        selector.choose(RMS_NORM, ROW)
+    room.append(True)
+    assert selector.choose(RMS_NORM, ROW).provider == "hungry"
+
+
 def test_a_failure_in_one_dtype_leaves_the_others_fused():
     kernel = Kernel("half", lambda x, *rest: raises() if x.dtype == F32 else rms_norm(x, *rest))
     fallbacks = Fallbacks()
