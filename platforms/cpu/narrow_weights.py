@@ -6,8 +6,10 @@ A step of few tokens takes as long as reading its weights, so a copy halves it a
 import ctypes
 import functools
 import logging
+import mmap
 import threading
 import weakref
+from contextlib import suppress
 from typing import Any
 
 import torch
@@ -65,8 +67,10 @@ def _all() -> list[_Copy]:
 def _narrowed(weight: Tensor) -> Tensor | None:
     for dtype in (torch.bfloat16, torch.float16):
         if _narrow(weight, SMALLEST, dtype, None) and _has_room(size := weight.numel() * dtype.itemsize):
-            # Made this way, it stays out of a capture's pool.
-            copy = torch.frombuffer(map_memory(size), dtype=dtype).view(weight.shape)
+            memory = map_memory(size)  # A tensor that torch allocated in a capture would lie in the pool.
+            with suppress(AttributeError, OSError):  # Huge pages, which Linux has, are read faster.
+                memory.madvise(mmap.MADV_HUGEPAGE)
+            copy = torch.frombuffer(memory, dtype=dtype).view(weight.shape)
             if _narrow(weight, weight.numel(), dtype, copy.data_ptr()):
                 return copy
     return None
