@@ -202,7 +202,7 @@ def _official_speech(dtype: str, stack: ExitStack) -> Started:
 
 
 _DTYPES = ("float32", "bfloat16")
-_WORKS = {
+_WORKS: dict[str, tuple[Any, ...]] = {
     "text": (
         "SmolLM2-135M, real weights, tokens/s",
         Entrant("omnihal", _our_text),
