@@ -28,7 +28,7 @@ import typer
 from typer import Option
 
 import omnihal
-from benchmarks.speech_peer import _official
+from benchmarks.speech_peer import official_model
 from benchmarks.workload import SPEECH_TOKENS
 from omnihal.platforms import open_platform
 
@@ -190,7 +190,7 @@ def _our_speech(stack: ExitStack) -> Started:
 
 
 def _official_speech(dtype: str, stack: ExitStack) -> Started:
-    model = _official(SPEECH_MODEL, torch.device("cpu"), tiny=False)
+    model = official_model(SPEECH_MODEL, torch.device("cpu"), tiny=False)
     for network in (model.model, model.model.speech_tokenizer.model):
         network.to(getattr(torch, dtype))
 

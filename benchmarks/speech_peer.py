@@ -29,7 +29,7 @@ _FOR_AUDIO_FILES = (
 
 def speak(turn: Turn, model: str) -> None:
     versions = {name: metadata.version(name) for name in ("faster-qwen3-tts", "qwen-tts-hf")}
-    peer = _with_graphs(_official(model, torch.device(turn.options.device), turn.options.tiny))
+    peer = _with_graphs(official_model(model, torch.device(turn.options.device), turn.options.tiny))
     for frames, chunk in ((STEPS, 8), (1, 1), (1, 1)):  # Its codec plans anew for each length.
         _stream(peer, frames, chunk)
     turn.wait()
@@ -65,7 +65,7 @@ def _with_graphs(official: Any) -> Any:
     return FasterQwen3TTS(official, predictor, graph, max_seq_len=_CACHE_TOKENS)
 
 
-def _official(model: str, device: torch.device, tiny: bool) -> Any:
+def official_model(model: str, device: torch.device, tiny: bool) -> Any:
     _do_without_audio_libraries()
     from qwen_tts import Qwen3TTSModel, Qwen3TTSTokenizer, core
     from qwen_tts.core import models
