@@ -136,7 +136,7 @@ def test_a_launch_that_raises_fails_its_requests_and_the_engine_goes_on(target, 
             patch.setattr(
                 GeneratorSteps, "finish", lambda *_: (_ for _ in ()).throw(torch.OutOfMemoryError("full"))
             )
-            assert str(driver.run(request)[0].error) == "OutOfMemoryError: full"
+            assert str(driver.run(request)[0].error).startswith("OutOfMemoryError: full; ask for less")
         assert tokens(driver.run(request)) == expected
         driver.assert_idle()
 
