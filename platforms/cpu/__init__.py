@@ -1,10 +1,12 @@
 """The CPU."""
 
+import ctypes
 import platform as host
 import re
+import sys
 import weakref
 from collections.abc import Iterator, Sequence
-from contextlib import AbstractContextManager, contextmanager
+from contextlib import AbstractContextManager, contextmanager, suppress
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
@@ -67,6 +69,9 @@ class CpuPlatform(Platform):
 
     def release_memory(self) -> None:
         release_copies()
+        if sys.platform == "linux":
+            with suppress(AttributeError):  # Only glibc has it, and keeps freed tensors' pages without it.
+                ctypes.CDLL(None).malloc_trim(ctypes.c_size_t(0))
 
     def _library(self) -> Library | str:
         """Compiled code cannot go in a graph, and the kernels would leave it nothing to run."""

@@ -7,7 +7,6 @@ import ctypes
 import functools
 import logging
 import mmap
-import threading
 import weakref
 from contextlib import suppress
 from typing import Any
@@ -16,6 +15,7 @@ import torch
 from torch import Tensor
 
 from omnihal.platforms.cpu.launch import DTYPES, capture, library
+from omnihal.platforms.cpu.locks import process_lock
 from omnihal.platforms.cpu.pool import map_memory
 from omnihal.platforms.host_memory import host_memory
 
@@ -34,7 +34,7 @@ class _Copy:
 
 # By storage, and then by place in it, so that a copy dies with its weight's memory.
 _copies: weakref.WeakKeyDictionary[Any, dict[tuple[int, torch.Size], _Copy]] = weakref.WeakKeyDictionary()
-_lock = threading.Lock()
+_lock = process_lock()
 
 
 def narrowest(weight: Tensor) -> Tensor:

@@ -1,6 +1,5 @@
 """The CPU's graphs: runs of C kernels, each replayed in one call, and the torch ops between them."""
 
-import threading
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from functools import partial
@@ -9,13 +8,12 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._python_dispatch import TorchDispatchMode, _pop_mode, _push_mode
 
 from omnihal.platforms.cpu import launch
 from omnihal.platforms.cpu.pool import Pool
 
 _ALLOCATIONS = {"empty", "empty_like", "empty_strided", "new_empty", "new_empty_strided"}
-_lock = threading.Lock()  # Entering a dispatch mode saves and restores globals of torch's.
 
 
 class Tape:
@@ -35,13 +33,14 @@ class Tape:
 @contextmanager
 def record(pool: Pool) -> Iterator[Tape]:
     tape, recorder = Tape(), _Recorder(pool)
-    with _lock, recorder:
-        pool.start_capture()
-        launch.capture.recorder = recorder
-        try:
-            yield tape
-        finally:
-            launch.capture.recorder = None
+    pool.start_capture()
+    _push_mode(recorder)  # `with` would also save and restore globals of torch's, under other threads' feet.
+    launch.capture.recorder = recorder
+    try:
+        yield tape
+    finally:
+        launch.capture.recorder = None
+        _pop_mode()
     tape.kept = [pool, *recorder.kept]
     for native, group in groupby(recorder.steps, lambda step: isinstance(step, bytes)):
         steps = list(group)

@@ -1,9 +1,11 @@
 """The CPU's graphs, beyond the rows of the conformance kit."""
 
 import weakref
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
+from torch.utils._python_dispatch import TorchDispatchMode, is_in_torch_dispatch_mode
 
 from omnihal.platforms import open_platform
 from omnihal.platforms.cpu import projection
@@ -77,6 +79,16 @@ def test_two_engines_graphs_share_nothing(cpu):
     first.replay()
     second.replay()
     assert (doubled.tolist(), tripled.tolist()) == ([2] * 4, [3] * 4)
+
+
+def test_a_capture_leaves_other_threads_torch_alone(cpu):
+    with ThreadPoolExecutor(1) as user:
+        with cpu.capture() as graph:
+            assert user.submit(lambda: torch.ones(3).sum().item()).result() == 3
+            mode = user.submit(TorchDispatchMode().__enter__).result()
+        user.submit(mode.__exit__, None, None, None).result()
+    assert not graph.calls
+    assert not is_in_torch_dispatch_mode()
 
 
 @pytest.mark.parametrize("work", [torch.Tensor.item, bool, lambda x: x.unsqueeze_(0)])

@@ -1,9 +1,11 @@
 """What the C kernels promise beyond agreeing with the references on their samples."""
 
 import logging
+import platform as host
 import weakref
 from concurrent.futures import ThreadPoolExecutor
 
+import psutil
 import pytest
 import torch
 import torch.nn.functional as F
@@ -18,7 +20,7 @@ from omnihal.platforms.ops.paged_batch import KVCache, PagedBatch
 from omnihal.platforms.ops.random_tensors import RandomTensors
 from omnihal.platforms.ops.sampling import SAMPLE, SampleSpec
 from omnihal.platforms.ops.selection import reason_to_decline
-from omnihal.platforms.ops.verify import compare
+from omnihal.platforms.ops.verify import compare, verify
 
 F32 = torch.float32
 
@@ -113,6 +115,14 @@ def test_release_memory_frees_a_copy_unless_a_graph_reads_it(cpu, make):
     assert narrowest(weight).dtype == torch.bfloat16
 
 
+@pytest.mark.skipif(host.libc_ver()[0] != "glibc", reason="other allocators have no such call")
+def test_release_memory_gives_freed_tensors_pages_back(cpu):
+    tensors = [torch.ones(25_000) for _ in range(1000)]  # Too small for a mapping each.
+    tensors, before = tensors[::50], psutil.Process().memory_info().rss
+    cpu.release_memory()
+    assert before - psutil.Process().memory_info().rss > 50 * 10**6
+
+
 def test_a_weight_that_a_graph_computes_is_not_copied(cpu, make):
     x, source = make.normal((1, 256), F32), torch.zeros(256, 256)
     with cpu.capture() as graph:
@@ -140,6 +150,14 @@ def test_attention_over_a_long_context(make, rows, window):
     arguments = make.normal((2 * rows, 3, 32), F32, std=3), KVCache(keys, values, window), batch
     expected = PAGED_ATTENTION.reference(*arguments)
     compare(attention.paged_attention(*arguments), expected, PAGED_ATTENTION.tolerance(F32))
+
+
+@pytest.mark.parametrize(
+    "spec", [PagedSpec(F32, 2, 32, 6, 2, 48, causal=False), PagedSpec(F32, 1, 1024, 3, 1, 80, page_size=3)]
+)
+def test_attention_over_blocks_and_long_chunks_at_awkward_head_sizes(cpu, spec):
+    verdict = verify(cpu, PAGED_ATTENTION, cpu.kernels("paged_attention")[0], spec, capture=True)
+    assert (verdict.failure, verdict.capture_failure) == (None, None)
 
 
 @pytest.mark.parametrize("dtype", [F32, torch.bfloat16, torch.float16], ids=str)

@@ -1,16 +1,20 @@
 """The C kernels are built once, and a machine that cannot have them runs without and says why."""
 
+import ctypes
 import functools
 import logging
+import os
 import platform as host
+import shlex
 import shutil
+import sys
 
 import pytest
 import torch
 
 import omnihal
 from omnihal.platforms import open_platform
-from omnihal.platforms.cpu import library
+from omnihal.platforms.cpu import library, narrow_weights
 from omnihal.platforms.survey import survey
 
 pytestmark = pytest.mark.skipif(not shutil.which("cc"), reason="needs a C compiler")
@@ -40,17 +44,69 @@ def test_a_build_is_reused_until_its_source_changes(small_source, monkeypatch, t
     small_source.write_text("int answer(void) { return 2; }")
     second = library._load()
     assert second.functions.answer() == 2
-    kept = {path.name for path in (tmp_path / "cache/omnihal/native").iterdir()}
-    assert kept == {f"{first.version}.so", f"{second.version}.so"}
+    kept = {path.name.rpartition("-")[0] for path in (tmp_path / "cache/omnihal/native").iterdir()}
+    assert kept == {first.version, second.version}
 
 
-def test_a_damaged_build_is_replaced(small_source, monkeypatch, tmp_path):
-    name = f"{library._load().version}.so"
+@pytest.mark.parametrize("share", [0, 0.3])
+def test_a_build_that_was_cut_short_is_replaced(small_source, monkeypatch, tmp_path, share):
+    library._load()
+    (whole,) = (tmp_path / "cache/omnihal/native").iterdir()
     monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "other"))
     (folder := tmp_path / "other/omnihal/native").mkdir(parents=True)
-    (folder / name).write_bytes(b"")
+    (folder / whole.name).write_bytes(whole.read_bytes()[: int(share * whole.stat().st_size)])
     assert library._load().functions.answer() == 1
-    assert (folder / name).stat().st_size > 0
+    monkeypatch.setenv("CC", "no-such-compiler")
+    assert library._load().functions.answer() == 1
+
+
+def test_a_cache_that_may_hold_no_programs_still_saves_the_build(small_source, monkeypatch, tmp_path):
+    def refusing(folder):
+        def load(path):
+            if path.endswith(".so") and folder in path and "torch" not in path:
+                raise OSError("failed to map segment")
+            return real(path)
+
+        return load
+
+    real = ctypes.CDLL
+    monkeypatch.setattr(ctypes, "CDLL", refusing(str(tmp_path)))
+    library._load()
+    with monkeypatch.context() as patch:
+        patch.setenv("CC", "no-such-compiler")
+        assert library._load().functions.answer() == 1
+    monkeypatch.setattr(ctypes, "CDLL", refusing(""))
+    assert "set XDG_CACHE_HOME" in library.native_library()
+
+
+def test_options_in_cc_spoil_neither_the_build_nor_the_cache(small_source, monkeypatch):
+    unwanted = "defined __FAST_MATH__ || defined __AVX512VL__"
+    small_source.write_text(f"#if !({unwanted})\nint answer(void) {{ return ANSWER; }}\n#endif")
+    processor = "-march=skylake-avx512" if host.machine() == "x86_64" else ""
+    monkeypatch.setattr(torch.backends.cpu, "get_cpu_capability", lambda: "AVX2")
+    for answer in (1, 2):
+        monkeypatch.setenv("CC", f"cc -ffast-math -fvisibility=hidden {processor} -DANSWER={answer}")
+        assert library._load().functions.answer() == answer
+
+
+@pytest.mark.parametrize("compiler", ["true", "false", "/", '"cc'])
+def test_a_broken_cc_is_the_reason(small_source, monkeypatch, compiler):
+    monkeypatch.setenv("CC", compiler)
+    assert "set CC" in library.native_library()
+
+
+def test_the_terminals_interrupt_does_not_reach_the_compiler(small_source, monkeypatch):
+    program = f"import os, sys; sys.exit(f'error: apart is {{os.getpgrp() != {os.getpgrp()}}}')"
+    monkeypatch.setenv("CC", shlex.join([sys.executable, "-S", "-c", program]))
+    assert "apart is True" in library.native_library()
+
+
+@pytest.mark.filterwarnings("ignore:.*fork:DeprecationWarning")
+def test_a_forked_child_finds_the_locks_free():
+    with library._lock, narrow_weights._lock:
+        if not (child := os.fork()):
+            os._exit(library._lock.locked() or narrow_weights._lock.locked())
+    assert os.waitpid(child, 0)[1] == 0
 
 
 def test_a_cache_that_cannot_be_written_only_costs_a_build(small_source, monkeypatch):
