@@ -179,7 +179,7 @@ def test_kv_buffer_reallocated_under_a_live_graph(kit, graphs, monkeypatch):
 
     def growing(self, lease, batch):
         if batch[0].drawn == 3:
-            self._caches[0] = self._caches[0]._replace(keys=self._caches[0].keys.clone())
+            self.caches[0] = self.caches[0]._replace(keys=self.caches[0].keys.clone())
         return decode(self, lease, batch)
 
     monkeypatch.setattr(GeneratorSteps, "decode", growing)
