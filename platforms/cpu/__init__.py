@@ -29,8 +29,10 @@ _NATIVE = {
     "rms_norm": _native(projection.rms_norm),
     "project": _native(projection.project, declines=projection.product_declines),
     "causal_conv": _native(projection.causal_conv, declines=projection.product_declines),
-    "rope_store": _native(attention.rope_store, declines=attention.declines),
-    "paged_attention": _native(attention.paged_attention, declines=attention.declines, follows_length=True),
+    "rope_store": _native(attention.rope_store, declines=attention.head_declines),
+    "paged_attention": _native(
+        attention.paged_attention, declines=attention.paged_declines, follows_length=True
+    ),
     "sample": _native(sampling.sample),
 }
 _TORCH = {"attention": (SDPA,), "sample": (HOST_SAMPLER,)}

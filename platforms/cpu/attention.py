@@ -10,11 +10,18 @@ from omnihal.platforms.ops.paged_batch import HeadNorms, KVCache, PagedBatch, Ro
 WIDEST_HEAD, QUERIES, KEYS = 512, 4, 64  # As in c/attention.c.
 DECODE_SPLITS = 8
 """One row has too few heads to keep the threads evenly busy, so its keys are shared out too."""
+MOST_WHOLE_ROWS = 256
 
 
-def declines(spec: PagedSpec) -> str | None:
+def head_declines(spec: PagedSpec) -> str | None:
     fits = spec.head_dim % 16 == 0 and spec.head_dim <= WIDEST_HEAD
     return None if fits else f"needs a head size that is a multiple of 16, up to {WIDEST_HEAD}"
+
+
+def paged_declines(spec: PagedSpec) -> str | None:
+    if spec.whole and spec.window is None and spec.rows > MOST_WHOLE_ROWS:
+        return f"torch's attention is quicker past {MOST_WHOLE_ROWS} rows that need no mask"
+    return head_declines(spec)
 
 
 def rope_store(qkv: Tensor, norms: HeadNorms | None, rope: Rope, cache: KVCache, batch: PagedBatch) -> Tensor:

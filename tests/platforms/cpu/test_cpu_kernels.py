@@ -160,6 +160,15 @@ def test_attention_over_blocks_and_long_chunks_at_awkward_head_sizes(cpu, spec):
     assert (verdict.failure, verdict.capture_failure) == (None, None)
 
 
+def test_only_many_rows_with_no_mask_are_left_to_torch(cpu):
+    kernel, many = (
+        cpu.kernels("paged_attention")[0],
+        PagedSpec(F32, 1, 512, 4, 1, 16, causal=False, whole=True),
+    )
+    specs = (many, many._replace(rows=256), many._replace(whole=False))
+    assert [kernel.declines(spec) is None for spec in specs] == [False, True, True]
+
+
 @pytest.mark.parametrize("dtype", [F32, torch.bfloat16, torch.float16], ids=str)
 @pytest.mark.parametrize("part", ["keys", "values"])
 def test_nan_in_the_cache_reaches_the_result(make, dtype, part):
