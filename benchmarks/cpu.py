@@ -220,9 +220,11 @@ _WORKS: dict[str, tuple[Any, ...]] = {
 }
 
 
-def _compete(entrant: Entrant, threads: int, link: Connection) -> None:
+def _compete(entrant: Entrant, threads: int, link: Connection, log: Path) -> None:
     """A process each: several OpenMP teams in one would make all of them sleep between steps."""
-    os.dup2(2, 1)  # Peers print as they load.
+    with log.open("wb") as file:  # Peers print as they load, from C too.
+        for descriptor in (1, 2):
+            os.dup2(file.fileno(), descriptor)
     torch.set_num_threads(threads)
     with ExitStack() as stack:
         timer, note = entrant.start(stack)
@@ -232,33 +234,52 @@ def _compete(entrant: Entrant, threads: int, link: Connection) -> None:
             link.send(timer())
 
 
-def _answer(link: Connection, name: str) -> Any:
-    try:
-        return link.recv()
-    except EOFError:
-        sys.exit(f"{name} failed; its error is above")
+class _Runner:
+    """An entrant's process. What it prints is shown only if it fails."""
+
+    def __init__(self, entrant: Entrant, threads: int, log: Path) -> None:
+        context = multiprocessing.get_context("spawn")
+        self._name, self._log, (self._link, theirs) = entrant.name, log, context.Pipe()
+        log.touch()
+        with theirs:
+            self._process = context.Process(
+                target=_compete, args=(entrant, threads, theirs, log), daemon=True
+            )
+            self._process.start()
+        self.note: str = self._answer()
+
+    def rate(self) -> float:
+        self._link.send(True)
+        return self._answer()
+
+    def stop(self) -> None:
+        self._link.send(False)
+        self._process.join()
+
+    def _answer(self) -> Any:
+        try:
+            return self._link.recv()
+        except EOFError:
+            self._process.join()
+            printed = self._log.read_text(errors="replace")
+            sys.exit(f"{printed}{self._name} failed with exit status {self._process.exitcode}")
 
 
 def _race(title: str, *entrants: Entrant, threads: int, repeats: int) -> list[Figures]:
     """Each warms up as it starts. Then every round runs each once."""
-    context, race, running = multiprocessing.get_context("spawn"), [], []
-    for entrant in entrants:
-        if absent := [module for module in entrant.needs if importlib.util.find_spec(module) is None]:
-            race.append(Figures(title, entrant.name, f"not installed: {', '.join(absent)}"))
-            continue
-        link, theirs = context.Pipe()
-        with theirs:
-            (
-                process := context.Process(target=_compete, args=(entrant, threads, theirs), daemon=True)
-            ).start()
-        race.append(Figures(title, entrant.name, _answer(link, entrant.name)))
-        running.append((race[-1], link, process))
-    for figures, link, _ in running * repeats:
-        link.send(True)
-        figures.rates.append(_answer(link, figures.name))
-    for _, link, process in running:
-        link.send(False)
-        process.join()
+    race, running = [], []
+    with tempfile.TemporaryDirectory() as logs:
+        for entrant in entrants:
+            if absent := [module for module in entrant.needs if importlib.util.find_spec(module) is None]:
+                race.append(Figures(title, entrant.name, f"not installed: {', '.join(absent)}"))
+                continue
+            runner = _Runner(entrant, threads, Path(logs) / entrant.name)
+            race.append(Figures(title, entrant.name, runner.note))
+            running.append((race[-1], runner))
+        for figures, runner in running * repeats:
+            figures.rates.append(runner.rate())
+        for _, runner in running:
+            runner.stop()
     return race
 
 
