@@ -49,7 +49,9 @@ class IterativeSteps:
         """The next sample, and a preview if the step has one. The ranks take the step's branches in turn."""
         mine = range(self._group.rank, len(step.branches), self._group.size)
         with self._lockstep.together("a step's branches"):  # Only a rank with more may run out of memory.
-            predictions = sample.new_zeros(len(step.branches), *sample.shape)
+            predictions = torch.zeros(
+                len(step.branches), *sample.shape, dtype=sample.dtype, device=sample.device
+            )
             if mine:
                 x = self.model.embed(sample, step.settings)
                 hidden = self._forward(lease, x, [branches[step.branches[i]] for i in mine], self._caches)

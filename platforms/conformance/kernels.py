@@ -32,7 +32,7 @@ SINGLE_DRAW_SEEDS = (0, 1, 2, 5, 7, 19)
 _LONG_CONTEXT = 9000
 _DECODE = PagedSpec(torch.float32, 1, 1, 32, 8, 128)
 _WHOLE = _DECODE._replace(sequences=2, rows=256, causal=False, whole=True)
-_PREFILL = PagedSpec(torch.float32, 1, 1024, 18, 6, 24)
+_PREFILL = PagedSpec(torch.float32, 1, 1024, 9, 3, 48)
 # Attention kernels split long contexts, and take larger tiles for many rows. The ops' examples show neither.
 _LONG = {
     PAGED_ATTENTION: replace(

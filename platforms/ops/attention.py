@@ -237,7 +237,8 @@ _PAGED = (
     PagedSpec(F32, 1, 64, 16, 8, 128),
     PagedSpec(F32, 2, 2, 4, 2, 16, page_size=256),
     PagedSpec(F32, 2, 8, 2, 2, 64, window=72),
-    PagedSpec(F32, 1, 32, 6, 2, 24, causal=False),
+    PagedSpec(F32, 1, 32, 6, 2, 48, causal=False),
+    PagedSpec(F32, 1, 4, 6, 2, 24),
     PagedSpec(F32, 2, 32, 4, 1, 128, causal=False, whole=True),
 )
 _FUSED = (

@@ -13,9 +13,7 @@ def tables(parts):
 
 def measured(function):
     figures = {"error": None}
-    function(
-        SimpleNamespace(options=Options("cpu", True, 4), wait=lambda: None, record=figures.update), ""
-    )
+    function(SimpleNamespace(options=Options("cpu", True, 4), wait=lambda: None, record=figures.update), "")
     return figures
 
 

@@ -166,7 +166,7 @@ def test_a_base_checkpoint_clones_an_uploaded_clip(page, base_server):
 
 def test_it_waits_for_the_model_and_then_shows_the_engine(page, custom_voice_server):
     info = custom_voice_server.http.get("/playground/info").json()
-    assert ("sample", "cpu") in [(use["op"], use["kernel"]) for use in info["kernels"]]
+    assert {use["kernel"] for use in info["kernels"] if use["op"] == "sample"} in ({"native"}, {"cpu"})
     info |= {"simulated": True, "fallbacks": [MARKUP], "speech": info["speech"] | {"task": "voice_design"}}
     page.route(INFO, lambda route: route.fulfill(status=503, json={"error": {"message": "still loading"}}))
     page.goto(custom_voice_server.url)
