@@ -25,13 +25,16 @@ def _check(flags: str) -> str:
     return f"python -m omnihal check --jobs 1 --device {flags}"
 
 
-def _on_device(flags: str) -> tuple[str, ...]:
-    return _check(flags), _pytest(f"-m device --device {flags}")
+def _on_device(flags: str, selection: str = "") -> tuple[str, ...]:
+    return _check(flags), _pytest(f"-m device --device {flags} {selection}".strip())
 
 
 def _usable(platform: str) -> str:
     return f"python -m ci.needs platform {platform}"
 
+
+# With no graphs the simulator is slow, and most heavy tests would only repeat the other rows.
+_ENGINE_AND_GOLDENS = "-k 'not heavy or test_engine.py or a_golden or whole_clip or every_case'"
 
 # The longest come first, so that the last to finish is a short one.
 ROWS = (
@@ -40,7 +43,7 @@ ROWS = (
     Row("musa-simulated", _on_device("musa --simulate"), _usable("musa --simulate"), simulated=True),
     Row(
         "musa-simulated-2.1",
-        _on_device("musa --simulate --simulate-options arch=2.1"),
+        _on_device("musa --simulate --simulate-options arch=2.1", _ENGINE_AND_GOLDENS),
         _usable("musa --simulate"),
         simulated=True,
     ),

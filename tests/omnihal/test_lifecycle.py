@@ -62,7 +62,9 @@ def test_a_script_that_never_closes_its_model_exits_cleanly_and_imports_no_simul
     assert (done.returncode, done.stdout, done.stderr) == (0, "[]\n", "")
 
 
-def test_an_interrupted_load_reads_no_further_tensor(monkeypatch):
+def test_an_interrupted_load_reads_no_further_tensor(monkeypatch, request):
+    handler = signal.signal(signal.SIGINT, signal.default_int_handler)  # A background job ignores Ctrl-C.
+    request.addfinalizer(lambda: signal.signal(signal.SIGINT, handler))
     read, names, closing = RandomSource.read, [], threading.Event()
     put = Inbox.put
     monkeypatch.setattr(Inbox, "put", lambda *given: (put(*given), closing.set()))
