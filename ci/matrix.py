@@ -33,14 +33,14 @@ def _usable(platform: str) -> str:
     return f"python -m ci.needs platform {platform}"
 
 
-# With no graphs the simulator is slow, and most heavy tests would only repeat the other rows.
+# The simulator is slow, and the musa-simulated row runs every heavy test on it.
 _ENGINE_AND_GOLDENS = "-k 'not heavy or test_engine.py or a_golden or whole_clip or every_case'"
 
 # The longest come first, so that the last to finish is a short one.
 ROWS = (
     Row("cpu", (_check("cpu"), _pytest("--device cpu -m 'not browser and not cluster'"))),
-    Row("sim", _on_device("sim"), _usable("sim"), simulated=True),
     Row("musa-simulated", _on_device("musa --simulate"), _usable("musa --simulate"), simulated=True),
+    Row("sim", _on_device("sim", _ENGINE_AND_GOLDENS), _usable("sim"), simulated=True),
     Row(
         "musa-simulated-2.1",
         _on_device("musa --simulate --simulate-options arch=2.1", _ENGINE_AND_GOLDENS),
