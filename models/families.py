@@ -11,7 +11,6 @@ FrontEnd = text.TextFrontEnd | qwen3_tts.SpeechFrontEnd
 
 ONLY_SPEAKS = "this model speaks and does not write text; use speak"
 ONLY_WRITES = "this model writes text and does not speak; use generate"
-NO_IMAGES = "this model does not draw"
 
 _FRONT_ENDS: dict[str, type[FrontEnd]] = {
     **dict.fromkeys(text.MODEL_TYPES, text.TextFrontEnd),
@@ -60,7 +59,7 @@ def as_painter(front_end: FrontEnd) -> sensenova.ImageFrontEnd:
         does = (
             "writes text; use generate" if isinstance(front_end, text.TextFrontEnd) else "speaks; use speak"
         )
-        raise InvalidRequest(f"{NO_IMAGES}, it {does}")
+        raise InvalidRequest(f"this model does not draw, it {does}")
     return front_end
 
 

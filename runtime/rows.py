@@ -38,6 +38,11 @@ class Rows:
         """Generated rows count on from here along the first axis, and are at 0 on the others."""
         return int(self.positions[:, 0].max()) + 1
 
+    @property
+    def is_token(self) -> NDArray[np.bool_]:
+        """[rows]: False where the inputs only stand for something else, such as part of an image."""
+        return (self.keys == self.inputs).all(axis=1)
+
     def extended(self, inputs: Ints) -> "Rows":
         steps = np.arange(len(inputs), dtype=np.int64)
         positions = np.zeros((len(inputs), self.positions.shape[1]), np.int64)

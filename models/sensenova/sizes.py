@@ -2,19 +2,13 @@
 
 from typing import Any
 
+from omnihal.models.text.sizes import decoder_config
+
 
 def _files(
     layers: int, widths: tuple[int, int, int], heads: tuple[int, int, int], vocabulary: int, pixel_head: bool
 ) -> dict[str, dict[str, Any]]:
-    language = {
-        "model_type": "qwen3",
-        "num_hidden_layers": layers,
-        "hidden_size": widths[0],
-        "intermediate_size": widths[1],
-        "num_attention_heads": heads[0],
-        "num_key_value_heads": heads[1],
-        "head_dim": heads[2],
-        "vocab_size": vocabulary,
+    language = decoder_config("qwen3", layers, widths[:2], heads, vocabulary, tied=False) | {
         "rope_theta": 5e6,
         "rope_theta_hw": 1e4,
         "max_position_embeddings": 262_144,

@@ -80,7 +80,7 @@ class TextFrontEnd:
         request = Request(
             rows,
             self._max_tokens if max_tokens is None else checks.integer("max_tokens", max_tokens, 1),
-            penalised=rows.inputs[rows.keys == rows.inputs],  # An image's rows are no tokens.
+            penalised=rows.inputs[rows.is_token, 0],
             stop_ids=frozenset() if ignores_eos(options) else self._stop_ids,
             streamed=streamed,
             wanted=read_wanted(options, self.blueprint.vocabulary, options.get("prompt_logprobs")),

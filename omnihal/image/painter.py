@@ -21,11 +21,9 @@ class Painter:
         assert last.picture is not None
         return last.picture
 
-    def stream(
-        self, prompt: str, options: ImageOptions, cancellation: Cancellation | None = None
-    ) -> Generator[PictureChunk, None, None]:
+    def stream(self, prompt: str, options: ImageOptions) -> Generator[PictureChunk, None, None]:
         """Checks its arguments at once, and starts at the first `next`."""
-        return self.run(self.check(prompt, options), cancellation)
+        return self.run(self.check(prompt, options), None)
 
     def check(self, prompt: str, options: ImageOptions, area: int | None = None) -> Refinement:
         self._client.check_awake()

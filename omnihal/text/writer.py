@@ -76,7 +76,7 @@ def _chunk(request: Request, output: Output, text: str) -> TextChunk:
         states = np.concatenate([of_prompt.hidden_states, states])
     scores = None
     if of_prompt.logprobs is not None:
-        tokens = (request.prompt.keys == request.prompt.inputs)[:, 0]  # An image's rows are none.
+        tokens = request.prompt.is_token
         scores = [x if token else None for x, token in zip([None, *of_prompt.logprobs], tokens, strict=True)]
     return TextChunk(
         text,
