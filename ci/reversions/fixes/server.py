@@ -1,0 +1,5 @@
+"""Fixes in the server."""
+
+from ci.reversions.fix import Fix
+
+FIXES: tuple[Fix, ...] = ()

@@ -1,0 +1,5 @@
+"""Fixes in speech and audio."""
+
+from ci.reversions.fix import Fix
+
+FIXES: tuple[Fix, ...] = ()
