@@ -13,7 +13,7 @@ def test_a_fix_and_its_test_are_where_the_table_says(fix):
     reverted = fix.reverted((ROOT / fix.path).read_text(encoding="utf-8"))
     if fix.path.endswith(".py"):
         ast.parse(reverted)
-    file, _, test = fix.test.partition("[")[0].partition("::")
+    file, *_, test = fix.test.partition("[")[0].split("::")
     assert f"def {test}(" in (ROOT / file).read_text(encoding="utf-8")
 
 
