@@ -3,8 +3,8 @@
 import os
 
 from omnihal.models import qwen3_tts, sensenova, text
-from omnihal.models.config import Config
 from omnihal.runtime.checkpoint import Checkpoint
+from omnihal.runtime.config import Config
 from omnihal.runtime.errors import InvalidRequest
 
 FrontEnd = text.TextFrontEnd | qwen3_tts.SpeechFrontEnd

@@ -6,8 +6,8 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from omnihal.models.config import Config
 from omnihal.platforms.ops.paged_batch import Rope
+from omnihal.runtime.config import Config
 
 
 @dataclass(frozen=True)

@@ -4,8 +4,8 @@ import secrets
 from dataclasses import dataclass, replace
 from typing import TypedDict
 
-from omnihal.models.config import Config
 from omnihal.runtime import checks
+from omnihal.runtime.config import Config
 from omnihal.runtime.messages import Request, Sampling
 
 GREEDY_BELOW = 1e-5  # Dividing by a smaller temperature can overflow, and draws the same token.

@@ -8,9 +8,9 @@ from typing import Protocol
 import tokenizers
 from tokenizers import AddedToken, Regex, decoders, normalizers, pre_tokenizers
 
-from omnihal.models.config import Config
 from omnihal.platforms.errors import describe
 from omnihal.runtime.checkpoint import Checkpoint
+from omnihal.runtime.config import Config
 from omnihal.runtime.errors import CheckpointError
 
 # Qwen2's rule for splitting text into words. Checkpoints that have no tokenizer.json do not state it.

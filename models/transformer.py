@@ -6,11 +6,11 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from omnihal.models.config import Config
 from omnihal.models.rotary import Rotary, RotaryConfig
 from omnihal.platforms.ops.paged_batch import HeadNorms, KVCache, PagedBatch, Rope
 from omnihal.platforms.ops.projection import Norm
 from omnihal.platforms.ops.table import OpTable
+from omnihal.runtime.config import Config
 from omnihal.runtime.errors import InvalidRequest
 from omnihal.runtime.linear import ColumnLinear, RowLinear
 from omnihal.runtime.pipeline import AttentionShape

@@ -6,7 +6,6 @@ from dataclasses import dataclass, replace
 
 import torch
 
-from omnihal.models.config import Config
 from omnihal.models.text.decoder import TextBlueprint
 from omnihal.platforms import Platform
 from omnihal.platforms.fallbacks import Fallbacks
@@ -14,6 +13,7 @@ from omnihal.platforms.ops.paged_batch import PagedBatch
 from omnihal.platforms.ops.selection import Selector
 from omnihal.platforms.ops.table import OpTable
 from omnihal.runtime.checkpoint import Checkpoint
+from omnihal.runtime.config import Config
 from omnihal.runtime.ranks import Group
 from omnihal.runtime.weights import WeightLoader
 

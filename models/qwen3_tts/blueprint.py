@@ -4,12 +4,12 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from omnihal.models.config import Config
 from omnihal.models.qwen3_tts.codec import CodecConfig, CodecDecoder
 from omnihal.models.qwen3_tts.talker import Talker, TalkerConfig
 from omnihal.models.qwen3_tts.voice_encoder import VoiceEncoder, VoiceEncoderConfig
 from omnihal.platforms.ops.table import OpTable
 from omnihal.runtime.checkpoint import Checkpoint
+from omnihal.runtime.config import Config
 from omnihal.runtime.errors import CheckpointError, InvalidRequest
 from omnihal.runtime.pipeline import Encoder, Pipeline
 from omnihal.runtime.weights import WeightLoader

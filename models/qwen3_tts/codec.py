@@ -7,7 +7,6 @@ from dataclasses import dataclass, replace
 import torch
 from torch import Tensor
 
-from omnihal.models.config import Config
 from omnihal.models.qwen3_tts.codec_layers import (
     ConvNext,
     ResidualUnit,
@@ -20,6 +19,7 @@ from omnihal.models.qwen3_tts.codec_layers import (
 from omnihal.models.transformer import Transformer, TransformerConfig
 from omnihal.platforms.ops.paged_batch import KVCache, PagedBatch
 from omnihal.platforms.ops.table import OpTable
+from omnihal.runtime.config import Config
 from omnihal.runtime.linear import ColumnLinear
 from omnihal.runtime.pipeline import FrameShape
 from omnihal.runtime.weights import Weights

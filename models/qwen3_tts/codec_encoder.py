@@ -7,10 +7,10 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from omnihal.models.config import Config
 from omnihal.models.qwen3_tts.encoder_layers import UnpaddedConv, exact
 from omnihal.models.rotary import Rotary, RotaryConfig
 from omnihal.platforms.ops.paged_batch import Rope
+from omnihal.runtime.config import Config
 from omnihal.runtime.weights import Weights
 
 _STEPS_PER_FRAME = 2

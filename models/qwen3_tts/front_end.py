@@ -8,7 +8,6 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from omnihal.models.config import Config
 from omnihal.models.context import check_characters
 from omnihal.models.qwen3_tts.blueprint import TASKS, SpeechBlueprint
 from omnihal.models.qwen3_tts.prompt import PromptLayout, Voicing
@@ -18,6 +17,7 @@ from omnihal.models.sampling import SamplingDefaults, SamplingOptions, ignores_e
 from omnihal.models.tokenizer import load_tokenizer
 from omnihal.runtime import checks
 from omnihal.runtime.checkpoint import Checkpoint
+from omnihal.runtime.config import Config
 from omnihal.runtime.errors import CheckpointError, InvalidRequest
 from omnihal.runtime.messages import Request, Sampling
 from omnihal.runtime.rows import Ints, Rows

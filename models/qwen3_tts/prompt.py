@@ -6,9 +6,9 @@ from dataclasses import dataclass, replace
 import numpy as np
 from numpy.typing import NDArray
 
-from omnihal.models.config import Config
 from omnihal.models.qwen3_tts.talker import TalkerConfig
 from omnihal.models.tokenizer import Tokenizer
+from omnihal.runtime.config import Config
 from omnihal.runtime.errors import CheckpointError
 from omnihal.runtime.rows import Ints, Rows
 

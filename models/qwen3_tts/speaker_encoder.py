@@ -6,9 +6,9 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from omnihal.models.config import Config
 from omnihal.models.qwen3_tts import mel
 from omnihal.models.qwen3_tts.encoder_layers import UnpaddedConv
+from omnihal.runtime.config import Config
 from omnihal.runtime.weights import Weights
 
 

@@ -7,11 +7,11 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from omnihal.models.config import Config
 from omnihal.models.qwen3_tts.predictor import CodePredictor
 from omnihal.models.transformer import Transformer, TransformerConfig
 from omnihal.platforms.ops.paged_batch import KVCache, PagedBatch
 from omnihal.platforms.ops.table import OpTable
+from omnihal.runtime.config import Config
 from omnihal.runtime.linear import ColumnLinear, RowLinear
 from omnihal.runtime.pipeline import StepShape
 from omnihal.runtime.sampler import Sampler

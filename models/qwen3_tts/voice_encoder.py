@@ -7,10 +7,10 @@ import numpy as np
 from numpy.typing import NDArray
 from torch import Tensor
 
-from omnihal.models.config import Config
 from omnihal.models.qwen3_tts import mel
 from omnihal.models.qwen3_tts.codec_encoder import CodecEncoder, CodecEncoderConfig
 from omnihal.models.qwen3_tts.speaker_encoder import SpeakerEncoder, SpeakerEncoderConfig
+from omnihal.runtime.config import Config
 from omnihal.runtime.errors import InvalidRequest
 from omnihal.runtime.weights import Weights
 

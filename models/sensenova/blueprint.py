@@ -4,13 +4,13 @@ import math
 from dataclasses import dataclass, replace
 from functools import partial
 
-from omnihal.models.config import Config
 from omnihal.models.sensenova.denoiser import Denoiser, DenoiserConfig
 from omnihal.models.sensenova.heads import PIXEL_HEAD_PATCH
 from omnihal.models.sensenova.inputs import LARGEST_INPUT
 from omnihal.models.sensenova.vision import Vision, VisionConfig
 from omnihal.models.text.decoder import TextBlueprint, TextDecoder
 from omnihal.platforms.ops.table import OpTable
+from omnihal.runtime.config import Config
 from omnihal.runtime.pipeline import Pipeline
 from omnihal.runtime.weights import WeightLoader
 

@@ -7,8 +7,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from omnihal.models.config import Config
 from omnihal.models.rotary import rotary_frequencies
+from omnihal.runtime.config import Config
 from omnihal.runtime.weights import Weights
 
 _MEAN, _DEVIATION = (0.485, 0.456, 0.406), (0.229, 0.224, 0.225)  # ImageNet's.

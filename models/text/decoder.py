@@ -6,11 +6,11 @@ from functools import partial
 
 from torch import Tensor
 
-from omnihal.models.config import Config
 from omnihal.models.tokenizer import load_tokenizer
 from omnihal.models.transformer import Transformer, TransformerConfig
 from omnihal.platforms.ops.paged_batch import KVCache, PagedBatch
 from omnihal.platforms.ops.table import OpTable
+from omnihal.runtime.config import Config
 from omnihal.runtime.errors import InvalidRequest
 from omnihal.runtime.linear import TokenTable
 from omnihal.runtime.pipeline import Pipeline, StepShape

@@ -5,7 +5,6 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from omnihal.models.config import Config
 from omnihal.models.context import check_characters, check_tokens
 from omnihal.models.photos import Photo
 from omnihal.models.readings import ReadingOptions, read_wanted
@@ -18,6 +17,7 @@ from omnihal.models.text.stop_strings import read_stops
 from omnihal.models.tokenizer import load_tokenizer
 from omnihal.runtime import checks
 from omnihal.runtime.checkpoint import Checkpoint
+from omnihal.runtime.config import Config
 from omnihal.runtime.errors import InvalidRequest
 from omnihal.runtime.messages import Request, Sampling
 from omnihal.runtime.rows import Rows

@@ -10,10 +10,10 @@ import pytest
 import torch
 from safetensors.torch import load_file, save_file
 
-from omnihal.models.config import Config
 from omnihal.models.qwen3_tts import codec_encoder
 from omnihal.models.qwen3_tts.voice_encoder import VoiceEncoder, VoiceEncoderConfig
 from omnihal.runtime.checkpoint import Checkpoint
+from omnihal.runtime.config import Config
 from omnihal.runtime.errors import CheckpointError, InvalidRequest
 from omnihal.runtime.weights import WeightLoader
 from tests.models.test_published import PUBLISHED, Manifest
