@@ -1,6 +1,5 @@
 """`omnihal image`."""
 
-import re
 import sys
 from dataclasses import asdict, dataclass
 from pathlib import Path
@@ -11,6 +10,7 @@ from typer import Argument, Option
 import omnihal
 from omnihal.cli.flags import LoadFlags, ModelArgument
 from omnihal.cli.progress import FIRST_STEP, progress, where
+from omnihal.image.size import parse_size
 
 if TYPE_CHECKING:
     from omnihal.image.results import PictureChunk
@@ -37,9 +37,9 @@ class ImageFlags:
     def options(self) -> Any:
         if self.size is None:
             return asdict(self)
-        if not (sides := re.fullmatch(r"(\d{1,9})[xX×](\d{1,9})", self.size)):
+        if not (size := parse_size(self.size)):
             raise omnihal.InvalidRequest(f"--size must be WIDTHxHEIGHT, such as 2048x2048, not {self.size!r}")
-        return asdict(self) | {"size": (int(sides[1]), int(sides[2]))}
+        return asdict(self) | {"size": size}
 
 
 def image(
