@@ -34,8 +34,8 @@ def _likeliest(name: str, value: object) -> int | None:
 def _named(ids: object, vocabulary: int) -> tuple[int, ...]:
     if ids is None:
         return ()
-    if isinstance(ids, np.ndarray):
-        ids = ids.tolist()
+    if isinstance(ids, np.ndarray) and ids.ndim == 1:
+        ids = ids[: MOST_NAMED + 1].tolist()
     if not isinstance(ids, list | tuple | range):
         raise InvalidRequest(f"logprob_token_ids must be a list of ids, not {type(ids).__name__}")
     if ids[MOST_NAMED:]:

@@ -29,16 +29,17 @@ class RotaryConfig:
         )
         for section in (config, scaling):
             section.only("partial_rotary_factor", 1.0)
-        theta = scaling.number("rope_theta", config.number("rope_theta", 10_000.0))
+        theta = scaling.positive("rope_theta", config.positive("rope_theta", 10_000.0))
         key = "rope_type" if scaling.has("rope_type") else "type"
         scaling.only(key, "default", "linear", "llama3")
         kind = scaling.string(key, "default")
         if kind != "llama3":
-            return RotaryConfig(theta, scaling.number("factor") if kind == "linear" else 1.0)
+            return RotaryConfig(theta, scaling.positive("factor") if kind == "linear" else 1.0)
         low, high = scaling.number("low_freq_factor"), scaling.number("high_freq_factor")
-        return RotaryConfig(
-            theta, scaling.number("factor"), (low, high, scaling.integer("original_max_position_embeddings"))
-        )
+        if high <= low:
+            scaling.refuse("high_freq_factor", "which is not above low_freq_factor")
+        band = (low, high, scaling.integer("original_max_position_embeddings"))
+        return RotaryConfig(theta, scaling.positive("factor"), band)
 
 
 def rotary_frequencies(theta: float, width: int) -> Tensor:

@@ -37,16 +37,20 @@ class SamplingDefaults:
 
     def apply(self, request: Request, options: SamplingOptions) -> Request:
         """What the caller sets holds for every sampler of the model."""
-        seed = options.get("seed")
         penalty = options.get("repetition_penalty")
         return replace(
             request,
             sampling=tuple(_changed(sampler, options) for sampler in self.samplers),
-            seed=secrets.randbits(63) if seed is None else checks.integer("seed", seed, -(2**63), 2**64 - 1),
+            seed=read_seed(options.get("seed"), bits=63),
             repetition_penalty=checks.number(
                 "repetition_penalty", self.repetition_penalty if penalty is None else penalty, 0.01, 100
             ),
         )
+
+
+def read_seed(value: object, bits: int) -> int:
+    """With none given, it draws one of that many bits."""
+    return secrets.randbits(bits) if value is None else checks.integer("seed", value, -(2**63), 2**64 - 1)
 
 
 def _changed(default: Sampling, options: SamplingOptions) -> Sampling:

@@ -13,6 +13,8 @@ from omnihal.runtime.checkpoint import Checkpoint
 from omnihal.runtime.config import Config
 from omnihal.runtime.errors import CheckpointError
 
+MOST_TOKENS = 2**22
+
 # Qwen2's rule for splitting text into words. Checkpoints that have no tokenizer.json do not state it.
 _QWEN2_WORDS = "|".join(
     [
@@ -64,6 +66,9 @@ def _encode(tokenizer: tokenizers.Tokenizer, text: str, whole_prompt: bool = Fal
 
 class FileTokenizer:
     def __init__(self, definition: tokenizers.Tokenizer) -> None:
+        # Copying a tokenizer walks every id up to its largest.
+        if (largest := max(definition.get_vocab(with_added_tokens=False).values(), default=0)) >= MOST_TOKENS:
+            raise ValueError(f"it has the id {largest}, and ids must be below {MOST_TOKENS}")
         definition.no_truncation()
         definition.no_padding()
         self._markup = definition

@@ -16,6 +16,10 @@ from omnihal.runtime.linear import ColumnLinear, RowLinear
 from omnihal.runtime.pipeline import AttentionShape
 from omnihal.runtime.weights import Weights
 
+# Far above any released model's. A size is checked before it sets the length of a loop or of a tensor.
+MOST_LAYERS = MOST_HEADS = MOST_HEAD_DIM = 1024
+MOST_WIDTH = 2**18
+
 
 @dataclass(frozen=True)
 class TransformerConfig:
@@ -43,16 +47,18 @@ class TransformerConfig:
         config.only("hidden_act", "silu", "swish")
         config.only("quantization_config")
         config.only("use_sliding_window", False)
-        layers, width = config.integer("num_hidden_layers"), config.integer("hidden_size")
+        layers = config.integer("num_hidden_layers", below=MOST_LAYERS + 1)
+        width = config.integer("hidden_size", below=MOST_WIDTH + 1)
+        mlp_width = config.integer("intermediate_size", below=MOST_WIDTH + 1)
         config.only("layer_types", ["full_attention"] * layers)
-        heads = config.integer("num_attention_heads")
+        heads = config.integer("num_attention_heads", below=MOST_HEADS + 1)
         kv_heads = config.integer("num_key_value_heads", heads)
         if heads % kv_heads:
             config.refuse("num_key_value_heads", f"which does not divide the {heads} heads")
-        head_dim = config.integer("head_dim", head_dim or width // heads)
+        head_dim = config.integer("head_dim", head_dim or width // heads, below=MOST_HEAD_DIM + 1)
         if head_dim % 2:
             config.refuse("head_dim", "and RoPE needs heads of an even size")
-        sizes = (layers, width, config.integer("intermediate_size"), heads, kv_heads, head_dim)
+        sizes = (layers, width, mlp_width, heads, kv_heads, head_dim)
         bias = config.flag("attention_bias")
         return TransformerConfig(
             *sizes, config.number("rms_norm_eps", 1e-6), RotaryConfig.read(config), bias, bias

@@ -13,7 +13,8 @@ from omnihal.platforms.fallbacks import Fallbacks
 from omnihal.platforms.ops.selection import Selector
 from omnihal.platforms.ops.table import OpTable
 from omnihal.platforms.registry import check_device
-from omnihal.runtime.checkpoint import Checkpoint, find_adapter
+from omnihal.runtime.adapter_files import find_adapter
+from omnihal.runtime.checkpoint import Checkpoint
 from omnihal.runtime.client import Client
 from omnihal.runtime.errors import InvalidRequest
 from omnihal.runtime.loaded_model import Job

@@ -1,6 +1,5 @@
 """Typed reading of a checkpoint's JSON, with errors that name the file and the key."""
 
-import math
 import reprlib
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -52,9 +51,14 @@ class Config:
 
     def number(self, key: str, default: float | None = None) -> float:
         value = self._get(key, default, (int, float), "a number")
-        if not 0 <= value < math.inf:
-            self.refuse(key, "which is negative or not finite")
+        if not 0 <= value < 1e30:
+            self.refuse(key, "which is not from 0 to 1e30")
         return float(value)
+
+    def positive(self, key: str, default: float | None = None) -> float:
+        if not (value := self.number(key, default)):
+            self.refuse(key, "which is not above 0")
+        return value
 
     def flag(self, key: str, default: bool = False) -> bool:
         return bool(self._get(key, default, (bool,), "true or false"))
@@ -66,8 +70,8 @@ class Config:
         """A list of integers, or one alone."""
         value = self._get(key, default, (list, int), "a list of integers")
         items = (value,) if isinstance(value, int) else tuple(value)
-        if not all(type(item) is int and item >= 0 for item in items):
-            self.refuse(key, "which is not a list of integers")
+        if not all(type(item) is int and 0 <= item < 2**31 for item in items):
+            self.refuse(key, f"which is not a list of integers from 0 to {2**31 - 1}")
         return items
 
     def section(self, key: str, optional: bool = False) -> "Config":

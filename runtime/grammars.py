@@ -6,15 +6,16 @@ import textwrap
 import threading
 from collections.abc import Callable, Mapping, Sequence
 from concurrent.futures import Future
-from contextlib import suppress
+from contextlib import closing, suppress
 from functools import lru_cache
+from pathlib import Path
 from typing import Any
 
 import numpy as np
 
 from omnihal.platforms.errors import describe
+from omnihal.runtime.confined import Confined, Raised, TooCostly
 from omnihal.runtime.errors import EngineError, InvalidRequest
-from omnihal.runtime.grammar_trial import is_affordable
 
 Spellings = Callable[[], Sequence[bytes]]
 """Reads the bytes of each id of a model. They are empty for an id that is no text."""
@@ -25,6 +26,7 @@ _HEADER = '%llguidance {"no_forcing": true}\nstart: '
 _JSON_LAYOUT = {"whitespace_flexible": False, "item_separator": ", ", "key_separator": ": "}
 _LONGEST_TOKEN = 255  # Bytes. llguidance can fail on a longer one, and shorter ones spell the same text.
 _DEAD_END = "no text that the model can write matches it"
+_TRIALS = threading.Semaphore(4)  # Each may take all the memory that a confined process is allowed.
 
 
 def _llguidance() -> Any:
@@ -48,8 +50,13 @@ def regex_grammar(regex: str) -> str:
 def _checked(name: str, grammar: str) -> str:
     """Compiles it over single bytes, which finds every fault that does not depend on the model."""
     tokenizer = _tokenizer([bytes([byte]) for byte in range(256)])
-    if not is_affordable(grammar):
-        raise InvalidRequest(f"{name} takes too much time or memory to compile; simplify it")
+    try:
+        with _TRIALS, closing(Confined(Path(__file__).with_name("grammar_trial.py"))) as trial:
+            trial(grammar)
+    except TooCostly as error:
+        raise InvalidRequest(f"{name} {error} to compile; simplify it") from None
+    except Raised as error:
+        raise EngineError(f"the process that checks a constraint failed: {error}") from None
     try:
         Matcher(tokenizer, grammar, frozenset())
     except EngineError as error:

@@ -10,10 +10,11 @@ from typing import NamedTuple, NoReturn
 import torch
 from torch import Tensor
 
-from omnihal.runtime.checkpoint import ADAPTER_CONFIG, Checkpoint, first_few
+from omnihal.runtime.adapter_files import ADAPTER_CONFIG
+from omnihal.runtime.checkpoint import Checkpoint, first_few
 from omnihal.runtime.cut import Cut
 from omnihal.runtime.errors import CheckpointError
-from omnihal.runtime.peft_config import PeftConfig
+from omnihal.runtime.peft_config import peft_scales, read_peft_config
 from omnihal.runtime.tensor_file import TensorFile, copy_to
 
 _PEFT_PREFIX = "base_model.model."
@@ -26,6 +27,7 @@ _FROZEN = ".base_layer."
 class _Product(NamedTuple):
     down: str
     up: str
+    rank: int
     scale: float
     transposed: bool
 
@@ -37,18 +39,18 @@ class Adapter:
         self._path, folder = path, Checkpoint(str(path.parent), path.parent)
         self._file = TensorFile(folder, path.name, stack)
         self._wholes: dict[str, str] = {}  # By the weight that each replaces.
-        self._config = None
+        config = None
         if any(key.endswith(_PEFT + _PEFT_EMBEDDING) for key in self._file.shapes):
             if not folder.has(ADAPTER_CONFIG):
                 self._refuse(f"has PEFT's layout, so its scale is in {ADAPTER_CONFIG}; put that beside it")
-            self._config = PeftConfig(folder)
+            config = read_peft_config(folder)
         modules: dict[str, dict[str, str]] = defaultdict(dict)
         for key in self._file.shapes:
             name = key.removeprefix(_PEFT_PREFIX).removeprefix("diffusion_model.")
             ends = (end for end in (*_PLAIN, *_PEFT, *_PEFT_EMBEDDING, "alpha") if name.endswith(f".{end}"))
             if end := next(ends, None):
                 first = modules[name.removesuffix(f".{end}")].setdefault(end, key)
-            elif self._config and name.endswith((".weight", ".bias")):
+            elif config and name.endswith((".weight", ".bias")):
                 first = self._wholes.setdefault(name.replace(_FROZEN, "."), key)
             else:
                 self._refuse(f"has the tensor {key}, which is no part of a LoRA that omnihal merges")
@@ -56,8 +58,12 @@ class Adapter:
                 self._refuse(f"has both {first} and {key}")
         if not modules:
             self._refuse("has no tensors")
+        pairs = {name: self._pair(keys) for name, keys in modules.items()}
+        ranks = {name: pair.rank for name, pair in pairs.items() if not pair.down.endswith(_PLAIN)}
+        scales = peft_scales(config, ranks) if config else {}
         self._products = {
-            f"{name}.weight": self._pair(name, keys, strength) for name, keys in modules.items()
+            f"{name}.weight": pair._replace(scale=scales.get(name, pair.scale) * strength)
+            for name, pair in pairs.items()
         }
 
     def changes(self, name: str) -> bool:
@@ -96,7 +102,7 @@ class Adapter:
         if lost := sorted(key for name, key in keys.items() if name not in taken):
             self._refuse(f"has tensors that match no weight: {first_few(lost)}; is it for another model?")
 
-    def _pair(self, module: str, keys: dict[str, str], strength: float) -> _Product:
+    def _pair(self, keys: dict[str, str]) -> _Product:
         layout = next((pair for pair in (_PEFT, _PEFT_EMBEDDING) if keys.keys() & pair), _PLAIN)
         if missing := [end for end in layout if end not in keys]:
             self._refuse(f"has {min(keys.values())} without its {missing[0]}")
@@ -108,13 +114,11 @@ class Adapter:
         if not (rank and inputs) or self._file.shapes[up][1:2] != (rank,):
             self._refuse(f"has {self._describe(down, up)}, which have no rank in common")
         scale = 1.0
-        if self._config and layout is not _PLAIN:
-            scale = self._config.scale(module, rank)
-        elif alpha:
+        if alpha:
             scale = self._file.number(alpha) / rank if math.prod(self._file.shapes[alpha]) == 1 else math.nan
             if not math.isfinite(scale):
                 self._refuse(f"has {alpha}, which is not one finite number")
-        return _Product(down, up, scale * strength, layout is _PEFT_EMBEDDING)
+        return _Product(down, up, rank, scale, layout is _PEFT_EMBEDDING)
 
     def _factors(self, product: _Product, name: str, shape: tuple[int, ...]) -> tuple[Tensor, Tensor]:
         """[outputs, rank] and [rank, *shape[1:]]. A convolution's may be stored flat."""

@@ -1,11 +1,14 @@
 """The adapter_config.json that PEFT saves beside a LoRA."""
 
 import math
-import re
-import reprlib
-from typing import Any, NoReturn
+from collections.abc import Sequence
+from contextlib import closing
+from pathlib import Path
 
-from omnihal.runtime.checkpoint import ADAPTER_CONFIG, Checkpoint
+from omnihal.runtime.adapter_files import ADAPTER_CONFIG
+from omnihal.runtime.checkpoint import Checkpoint
+from omnihal.runtime.config import Config
+from omnihal.runtime.confined import Confined, Raised, TooCostly
 from omnihal.runtime.errors import CheckpointError
 
 _READ = {"peft_type", "init_lora_weights", "r", "rank_pattern", "lora_alpha", "alpha_pattern", "use_rslora"}
@@ -18,40 +21,42 @@ _HARMLESS = """
     target_modules task_type
 """
 _STARTS_THAT_KEEP_THE_BASE = (True, False, "gaussian", "eva", "orthogonal", "mica", "nora")
+_MERGE_IT = "which omnihal does not implement; merge it with PEFT, and load the result"
 
 
-class PeftConfig:
-    def __init__(self, folder: Checkpoint) -> None:
-        self._name = f"{ADAPTER_CONFIG} of {folder.name}"
-        self._values = values = folder.json(ADAPTER_CONFIG)
-        if values.get("peft_type", "LORA") != "LORA":
-            self._refuse("peft_type", "and omnihal merges only LORA")
-        for key in sorted(values.keys() - _READ - set(_HARMLESS.split())):
-            if values[key]:
-                self._refuse(key, "which omnihal does not implement; merge it with PEFT, and load the result")
-        if values.get("init_lora_weights", True) not in _STARTS_THAT_KEEP_THE_BASE:
-            self._refuse("init_lora_weights", "which changes the base weights; convert it to a plain LoRA")
-        if not isinstance(values.get("use_rslora") or False, bool):
-            self._refuse("use_rslora", "which is not true or false")
+def read_peft_config(folder: Checkpoint) -> Config:
+    config = Config(folder.json(ADAPTER_CONFIG), f"{ADAPTER_CONFIG} of {folder.name}")
+    if config.string("peft_type", "LORA") != "LORA":
+        config.refuse("peft_type", "and omnihal merges only LORA")
+    for key in sorted(config.values.keys() - _READ - set(_HARMLESS.split())):
+        if config.values[key]:
+            config.refuse(key, _MERGE_IT)
+    if config.values.get("init_lora_weights", True) not in _STARTS_THAT_KEEP_THE_BASE:
+        config.refuse("init_lora_weights", "which changes the base weights; convert it to a plain LoRA")
+    return config
 
-    def scale(self, module: str, rank: int) -> float:
-        """What multiplies a module's product. `rank` is that of its tensors."""
-        if (said := self._number(module, "r", "rank_pattern")) != rank:
-            raise CheckpointError(f"{self._name} gives {module} rank {said:g}, and its tensors have {rank}")
-        alpha = self._number(module, "lora_alpha", "alpha_pattern")
-        return alpha / (math.sqrt(rank) if self._values.get("use_rslora") else rank)
 
-    def _number(self, module: str, key: str, patterns_key: str) -> float:
-        """The first pattern that matches the end of the module's name, from a dot on, overrides `key`."""
-        patterns: Any = self._values.get(patterns_key) or {}
+def peft_scales(config: Config, ranks: dict[str, int]) -> dict[str, float]:
+    """What multiplies each module's product, from the rank of each module's tensors."""
+    modules, stabilised = list(ranks), config.flag("use_rslora")
+    stated = _numbers(config, "r", "rank_pattern", modules)
+    for (module, rank), said in zip(ranks.items(), stated, strict=True):
+        if said != rank:
+            raise CheckpointError(f"{config.file} gives {module} rank {said:g}, and its tensors have {rank}")
+    alphas = zip(ranks.items(), _numbers(config, "lora_alpha", "alpha_pattern", modules), strict=True)
+    return {module: alpha / (math.sqrt(rank) if stabilised else rank) for (module, rank), alpha in alphas}
+
+
+def _numbers(config: Config, key: str, patterns_key: str, modules: Sequence[str]) -> list[float]:
+    """For each module: the number of the first pattern that matches it, or else that of `key`."""
+    patterns = config.section(patterns_key, optional=True)
+    matches: list[str | None] = [None] * len(modules)
+    if patterns.values:
         try:
-            found = [value for end, value in patterns.items() if re.fullmatch(rf"(?:.*\.)?(?:{end})", module)]
-        except (AttributeError, re.error):
-            self._refuse(patterns_key, "which does not map regular expressions to numbers")
-        value: Any = found[0] if found else self._values.get(key)
-        if type(value) not in (int, float) or not abs(value) < 1e30:
-            self._refuse(patterns_key if found else key, f"and {module} needs a finite number")
-        return float(value)
-
-    def _refuse(self, key: str, why: str) -> NoReturn:
-        raise CheckpointError(f"{self._name} has {key} = {reprlib.repr(self._values.get(key))}, {why}")
+            with closing(Confined(Path(__file__).with_name("peft_patterns.py"))) as match:
+                matches = match(list(patterns.values), modules)
+        except Raised:
+            config.refuse(patterns_key, "whose keys are not all regular expressions")
+        except TooCostly as error:
+            config.refuse(patterns_key, f"which {error} to match; simplify it")
+    return [config.number(key) if pattern is None else patterns.number(pattern) for pattern in matches]

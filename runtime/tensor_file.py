@@ -6,9 +6,11 @@ import torch
 from safetensors import SafetensorError, safe_open
 from torch import Tensor
 
-from omnihal.runtime.checkpoint import Checkpoint
+from omnihal.runtime.checkpoint import ONLY_SAFETENSORS, Checkpoint
 from omnihal.runtime.cut import Cut
 from omnihal.runtime.errors import CheckpointError
+
+_PICKLES = (b"PK\x03\x04", b"\x80\x02\x8a")  # As torch.save writes them, now and formerly.
 
 
 class TensorFile:
@@ -16,8 +18,12 @@ class TensorFile:
         try:
             self._handle = stack.enter_context(safe_open(checkpoint.path(file), framework="pt"))
         except (SafetensorError, OSError) as error:
+            if checkpoint.read(file, 64).startswith(_PICKLES):
+                raise CheckpointError(
+                    f"{file} of {checkpoint.name} is a pickle; {ONLY_SAFETENSORS}"
+                ) from None
             raise CheckpointError(
-                f"{file} of {checkpoint.name} is truncated or damaged ({error}); fetch it again"
+                f"{file} of {checkpoint.name} is truncated or damaged ({error!s:.200}); fetch it again"
             ) from error
         names = self._handle.keys()
         self.shapes = {name: tuple(self._handle.get_slice(name).get_shape()) for name in names}

@@ -1,6 +1,8 @@
 """Reads a checkpoint's tensors one at a time, and accounts for every one of them."""
 
 import math
+import reprlib
+import sys
 import zlib
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager, suppress
@@ -13,9 +15,10 @@ import torch
 from torch import Tensor
 
 from omnihal.platforms.ops.random_tensors import RandomTensors
-from omnihal.runtime.checkpoint import ADAPTER_CONFIG, Checkpoint, find_adapter, first_few
+from omnihal.runtime.adapter_files import ADAPTER_CONFIG, find_adapter
+from omnihal.runtime.checkpoint import ONLY_SAFETENSORS, Checkpoint, first_few
 from omnihal.runtime.cut import Cut
-from omnihal.runtime.errors import CheckpointError
+from omnihal.runtime.errors import CheckpointError, InvalidRequest
 from omnihal.runtime.lora import Adapter
 from omnihal.runtime.ranks import Group
 from omnihal.runtime.tensor_file import TensorFile, copy_to
@@ -55,13 +58,16 @@ def _shard_files(checkpoint: Checkpoint, folder: str) -> list[str]:
     if checkpoint.has(single):
         return [single]
     if not checkpoint.has(index):
-        raise CheckpointError(f"{checkpoint.name} has no {single}; only safetensors weights are read")
+        raise CheckpointError(f"{checkpoint.name} has no {single}; convert its weights: {ONLY_SAFETENSORS}")
     shards = checkpoint.json(index).get("weight_map")
     if not isinstance(shards, dict):
         raise CheckpointError(f"{index} of {checkpoint.name} has no weight_map")
     for shard in shards.values():
+        named = f"{index} of {checkpoint.name} names the shard"
         if not isinstance(shard, str) or "/" in shard or "\\" in shard:
-            raise CheckpointError(f"{index} of {checkpoint.name} names a shard outside its folder: {shard!r}")
+            raise CheckpointError(f"{named} {reprlib.repr(shard)}, outside its folder")
+        if not shard.endswith(".safetensors"):
+            raise CheckpointError(f"{named} {reprlib.repr(shard)}; {ONLY_SAFETENSORS}")
     return [str(base / shard) for shard in sorted(set(shards.values()))]
 
 
@@ -159,6 +165,17 @@ class WeightLoader:
     """The ranks that layers are cut over."""
     lora: str | None = None
     lora_scale: float = 1.0
+    memory: int = sys.maxsize
+    """All that the device has, in bytes."""
+
+    def check_room(self, weight_count: int) -> None:
+        """Refuses a model that cannot fit, which on the host would otherwise be killed in mid-load."""
+        if (needed := weight_count * self.dtype.itemsize // self.shards.size) > self.memory:
+            remedy = "set dtype to bfloat16, " * (self.dtype.itemsize > 2)
+            raise InvalidRequest(
+                f"the weights need at least {needed / 2**30:.1f} GiB, and the device has "
+                f"{self.memory / 2**30:.1f} GiB; {remedy}use a larger device, or raise tensor_parallel"
+            )
 
     @contextmanager
     def open(self, folder: str = "") -> Iterator[Weights]:

@@ -40,9 +40,7 @@ class ImageBlueprint(TextBlueprint):
         pixel_head = config.flag("use_pixel_head")
         if pixel_head and vision.patch != PIXEL_HEAD_PATCH:
             config.refuse("use_pixel_head", f"which needs a patch_size of {PIXEL_HEAD_PATCH}")
-        if not (most_noise := config.number("noise_scale_max_value")):
-            config.refuse("noise_scale_max_value", "which leaves no noise to draw from")
-        rotary = replace(text.stack.rotary, grid_theta=language.number("rope_theta_hw"))
+        rotary = replace(text.stack.rotary, grid_theta=language.positive("rope_theta_hw"))
         stack = replace(text.stack, rotary=rotary, head_norms=("norm", "norm_hw"))
         return ImageBlueprint(
             stack,
@@ -52,7 +50,7 @@ class ImageBlueprint(TextBlueprint):
             DenoiserConfig(stack, vision, pixel_head, config.flag("add_noise_scale_embedding")),
             config.number("noise_scale"),
             config.integer("noise_scale_base_image_seq_len"),
-            most_noise,
+            config.positive("noise_scale_max_value"),
         )
 
     def noise_scale(self, rows: int) -> float:
@@ -62,6 +60,7 @@ class ImageBlueprint(TextBlueprint):
         self.stack.check_split(tensor_parallel)
 
     def build(self, loader: WeightLoader, ops: OpTable, max_batch: int) -> Pipeline:
+        loader.check_room(self.weights_per_step + self.stack.weight_count)
         with loader.open() as weights:
             decoder = TextDecoder(self, weights / "language_model", ops)
             eyes = Vision(self.denoiser.vision, weights / "vision_model.embeddings", self.stack.width)

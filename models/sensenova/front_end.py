@@ -20,7 +20,8 @@ from omnihal.models.sensenova.inputs import (
 )
 from omnihal.models.sensenova.prompts import ROLES, Prompts, grid
 from omnihal.models.text.detokenizer import Detokenizer
-from omnihal.models.text.front_end import Message, TextFrontEnd, listed
+from omnihal.models.text.front_end import TextFrontEnd
+from omnihal.models.text.messages import Message, listed
 from omnihal.runtime import checks
 from omnihal.runtime.checkpoint import Checkpoint
 from omnihal.runtime.errors import CheckpointError, InvalidRequest
@@ -67,6 +68,7 @@ class ImageFrontEnd(TextFrontEnd):
     _read_blueprint = staticmethod(ImageBlueprint.read)
     _default_max_tokens = MOST_REPLY
     _axes = 3
+    _has_own_prompts = True
 
     def __init__(self, checkpoint: Checkpoint, random_weights: bool) -> None:
         super().__init__(checkpoint, random_weights)

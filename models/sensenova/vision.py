@@ -24,10 +24,10 @@ class VisionConfig:
     def read(config: Config) -> "VisionConfig":
         config.only("downsample_ratio", 0.5)
         config.only("num_channels", 3)
-        if config.integer("hidden_size") % 4:
+        if (width := config.integer("hidden_size", below=2**14 + 1)) % 4:
             config.refuse("hidden_size", "which is no multiple of 4")
-        theta = config.number("rope_theta_vision", 10_000.0)
-        return VisionConfig(config.integer("patch_size"), config.integer("hidden_size"), theta)
+        theta = config.positive("rope_theta_vision", 10_000.0)
+        return VisionConfig(config.integer("patch_size", below=65), width, theta)
 
     @property
     def side(self) -> int:

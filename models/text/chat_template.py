@@ -1,45 +1,36 @@
-"""Turns chat messages into token ids, through the checkpoint's template in jinja's sandbox."""
+"""Turns chat messages into token ids, through the checkpoint's template."""
 
-import json
 import re
 from collections.abc import Mapping, Sequence
-from datetime import datetime
-from typing import Any, NoReturn
+from pathlib import Path
 
-import jinja2
-from jinja2.sandbox import ImmutableSandboxedEnvironment
-
+from omnihal.models.context import CHARACTERS_PER_TOKEN
 from omnihal.models.tokenizer import Tokenizer
-from omnihal.platforms.errors import describe
 from omnihal.runtime.checkpoint import Checkpoint
+from omnihal.runtime.confined import Confined, Raised, TooCostly
 from omnihal.runtime.errors import CheckpointError, InvalidRequest
+
+LONGEST_TEMPLATE = 2**20
+"""Characters."""
 
 # A lone surrogate, which no checked text holds. Put inside a special token that a user typed, it keeps
 # that token apart from the template's own until both have been rendered.
 _BREAK = "\ud800"
-
-
-def _refuse(message: str) -> NoReturn:
-    raise InvalidRequest(f"the model's chat template refuses these messages: {message}")
-
-
-def _to_json(value: object, indent: int | None = None, **options: Any) -> str:
-    return json.dumps(value, indent=indent, **{"ensure_ascii": False, **options})  # jinja's own escapes HTML.
+_REMEDY = "mend it, or put another in chat_template.jinja"
 
 
 class ChatTemplate:
+    """A template is a program, so it runs in a confined process. That lasts until `close`."""
+
     def __init__(self, source: str, tokens: Mapping[str, str], tokenizer: Tokenizer) -> None:
-        environment = ImmutableSandboxedEnvironment(
-            trim_blocks=True, lstrip_blocks=True, extensions=["jinja2.ext.loopcontrols"]
-        )
-        environment.filters["tojson"] = _to_json
-        functions = {"raise_exception": _refuse, "strftime_now": lambda form: datetime.now().strftime(form)}
-        try:
-            self._template = environment.from_string(source, {**tokens, **functions})
-        except jinja2.TemplateError as error:
-            raise CheckpointError(f"the model's chat template does not parse: {error}") from error
-        self._tokenizer = tokenizer
+        if len(source) > LONGEST_TEMPLATE:
+            raise CheckpointError(
+                f"the model's chat template is over {LONGEST_TEMPLATE} characters; {_REMEDY}"
+            )
+        self._source, self._tokens, self._tokenizer = source, tokens, tokenizer
         self._special_start = re.compile(f"(?={tokenizer.special.pattern}).", re.DOTALL)
+        self._sandbox = Confined(Path(__file__).with_name("template_sandbox.py"))
+        self._run(None, 0, "does not parse")
 
     @staticmethod
     def load(checkpoint: Checkpoint, tokenizer: Tokenizer) -> "ChatTemplate | None":
@@ -59,15 +50,11 @@ class ChatTemplate:
         }
         return ChatTemplate(source, tokens, tokenizer)
 
-    def encode(self, messages: Sequence[Mapping[str, str]]) -> list[int]:
-        guarded = [{key: self._guard(value) for key, value in message.items()} for message in messages]
-        try:
-            prompt = self._template.render(messages=guarded, add_generation_prompt=True, tools=None)
-        except InvalidRequest:
-            raise
-        except Exception as error:  # A template is a program, and can fail as any can.
-            raise CheckpointError(f"the model's chat template fails: {describe(error)}") from error
-        tokenizer = self._tokenizer
+    def close(self) -> None:
+        self._sandbox.close()
+
+    def encode(self, messages: Sequence[Mapping[str, str]], max_context: int) -> list[int]:
+        prompt, tokenizer = self._render(messages, max_context), self._tokenizer
         if _BREAK not in prompt:
             return tokenizer.encode_markup(prompt)
         ids: list[int] = []
@@ -76,6 +63,30 @@ class ChatTemplate:
                 tokenizer.encode_markup(piece) if index % 2 else tokenizer.encode(piece.replace(_BREAK, ""))
             )
         return ids
+
+    def _render(self, messages: Sequence[Mapping[str, str]], max_context: int) -> str:
+        guarded = [{key: self._guard(value) for key, value in message.items()} for message in messages]
+        variables = {**self._tokens, "messages": guarded, "add_generation_prompt": True, "tools": None}
+        most = CHARACTERS_PER_TOKEN * max_context
+        result = self._run(variables, most + 1, "fails")
+        if "refusal" in result:
+            raise InvalidRequest(f"the model's chat template refuses these messages: {result['refusal']}")
+        if len(prompt := result["prompt"]) > most:
+            raise InvalidRequest(
+                f"in the model's chat template the prompt has over {most} characters, too many for a context "
+                f"of {max_context} tokens; shorten it"
+            )
+        if re.search("[\ud801-\udfff]", prompt):
+            raise CheckpointError(f"the model's chat template writes what is not valid Unicode; {_REMEDY}")
+        return prompt
+
+    def _run(self, variables: Mapping[str, object] | None, most: int, failure: str) -> Mapping[str, str]:
+        try:
+            return self._sandbox(self._source, variables, most)
+        except TooCostly as error:
+            raise CheckpointError(f"the model's chat template {error}; {_REMEDY}") from None
+        except Raised as error:
+            raise CheckpointError(f"the model's chat template {failure} ({error}); {_REMEDY}") from None
 
     def _guard(self, text: str) -> str:
         return self._special_start.sub(lambda match: match[0] + _BREAK, text)

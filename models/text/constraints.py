@@ -1,5 +1,6 @@
 """Checks a caller's JSON schema or regex, and turns it into a grammar."""
 
+import io
 import json
 import re
 from collections.abc import Mapping
@@ -65,20 +66,28 @@ def _document(given: Any) -> dict[str, Any]:
     try:
         text = given if isinstance(given, str) else _compact(dict(given))
         schema = json.loads(text) if len(text) <= LONGEST_SCHEMA else None
-        _compact(schema).encode()
+        _compact(schema).encode()  # NaN and lone surrogates parse, and fail here.
     except RecursionError:
         raise _too_deep() from None
     except (TypeError, ValueError) as error:
         raise InvalidRequest(f"json_schema is not valid JSON: {error}") from None
     if len(text) > LONGEST_SCHEMA:
-        raise InvalidRequest(f"json_schema has {len(text)} characters; give at most {LONGEST_SCHEMA}")
+        raise InvalidRequest(f"json_schema has too many characters; give at most {LONGEST_SCHEMA}")
     if not isinstance(schema, dict):
         raise InvalidRequest("json_schema must be a JSON object; {} allows any JSON")
     return schema
 
 
 def _compact(document: object) -> str:
-    return json.dumps(document, ensure_ascii=False, allow_nan=False, separators=(",", ":"))
+    """It stops once past the limit: a small dict whose parts are shared can spell out to any length."""
+    text = io.StringIO()
+    for piece in json.JSONEncoder(ensure_ascii=False, allow_nan=False, separators=(",", ":")).iterencode(
+        document
+    ):
+        text.write(piece)
+        if text.tell() > LONGEST_SCHEMA:
+            break
+    return text.getvalue()
 
 
 def _too_deep() -> InvalidRequest:

@@ -6,7 +6,7 @@ from functools import partial
 
 from torch import Tensor
 
-from omnihal.models.tokenizer import load_tokenizer
+from omnihal.models.tokenizer import MOST_TOKENS, load_tokenizer
 from omnihal.models.transformer import Transformer, TransformerConfig
 from omnihal.platforms.ops.paged_batch import KVCache, PagedBatch
 from omnihal.platforms.ops.table import OpTable
@@ -39,7 +39,8 @@ class TextBlueprint:
         else:
             stack = replace(TransformerConfig.read(config, head_dim=128), head_norms=("norm",))
         context = config.integer("max_position_embeddings", 2048 if kind == "llama" else 32_768, low=2)
-        return TextBlueprint(stack, config.integer("vocab_size"), config.flag("tie_word_embeddings"), context)
+        vocabulary = config.integer("vocab_size", below=MOST_TOKENS + 1)
+        return TextBlueprint(stack, vocabulary, config.flag("tie_word_embeddings"), context)
 
     @property
     def weights_per_step(self) -> int:
@@ -54,6 +55,7 @@ class TextBlueprint:
         self.stack.check_split(tensor_parallel)
 
     def build(self, loader: WeightLoader, ops: OpTable, max_batch: int) -> Pipeline:
+        loader.check_room(self.weights_per_step)
         with loader.open() as weights:
             return Pipeline(TextDecoder(self, weights, ops), spellings=partial(self.spellings, loader))
 

@@ -1,7 +1,6 @@
 """Checks a text request and builds its prompt. No device work."""
 
 from collections.abc import Mapping, Sequence
-from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -13,6 +12,7 @@ from omnihal.models.text.chat_template import ChatTemplate
 from omnihal.models.text.constraints import read_grammar
 from omnihal.models.text.decoder import TextBlueprint
 from omnihal.models.text.detokenizer import Detokenizer
+from omnihal.models.text.messages import Message, Prompt, listed, read_messages
 from omnihal.models.text.stop_strings import read_stops
 from omnihal.models.tokenizer import load_tokenizer
 from omnihal.runtime import checks
@@ -21,14 +21,6 @@ from omnihal.runtime.config import Config
 from omnihal.runtime.errors import InvalidRequest
 from omnihal.runtime.messages import Request, Sampling
 from omnihal.runtime.rows import Rows
-
-Prompt = str | Sequence[Mapping[str, Any]] | Sequence[int]
-
-
-class Message(NamedTuple):
-    role: str
-    content: str
-    images: Sequence[object]
 
 
 class TextOptions(SamplingOptions, ReadingOptions, total=False):
@@ -45,19 +37,26 @@ class TextFrontEnd:
     _read_blueprint = staticmethod(TextBlueprint.read)
     _default_max_tokens = 2**31 - 1
     _axes = 1
+    _has_own_prompts = False
 
     def __init__(self, checkpoint: Checkpoint, random_weights: bool) -> None:
         config = Config.read(checkpoint, "config.json")
         generation = Config.read(checkpoint, "generation_config.json", optional=True)
         self.blueprint = self._read_blueprint(config)
         self._tokenizer = load_tokenizer(checkpoint, random_weights)
-        self._template = ChatTemplate.load(checkpoint, self._tokenizer) if self._tokenizer else None
         self._defaults = SamplingDefaults(
             (read_sampler(generation, "do_sample", "", Sampling()),),
             generation.number("repetition_penalty", 1.0),
         )
         self._stop_ids = frozenset(generation.integers("eos_token_id", config.integers("eos_token_id", ())))
         self._max_tokens = generation.integer("max_new_tokens", self._default_max_tokens)
+        self._template = None
+        if self._tokenizer and not self._has_own_prompts:
+            self._template = ChatTemplate.load(checkpoint, self._tokenizer)
+
+    def close(self) -> None:
+        if self._template:
+            self._template.close()
 
     def detokenizer(self, verbatim: bool = False) -> Detokenizer:
         return Detokenizer(self._tokenizer, verbatim)
@@ -105,6 +104,7 @@ class TextFrontEnd:
 
     def _rows(self, prompt: object, images: object, max_context: int) -> Rows:
         if isinstance(prompt, np.ndarray) and prompt.ndim == 1:
+            check_tokens("the prompt", len(prompt), max_context, self.blueprint.max_context)
             prompt = prompt.tolist()
         if not isinstance(prompt, str | list | tuple):
             raise InvalidRequest(
@@ -118,11 +118,7 @@ class TextFrontEnd:
             return self._token_rows(prompt, max_context)
         if self._tokenizer is None:
             raise InvalidRequest("this checkpoint has no tokenizer.json; give the prompt as token ids")
-        turns = [{"role": "user", "content": prompt}] if isinstance(prompt, str) else prompt
-        check_tokens("the prompt", len(turns), max_context, self.blueprint.max_context)
-        messages = _with_images([_message(turn) for turn in turns], listed(images))
-        check_characters("the prompt", sum(len(m.role) + len(m.content) for m in messages), max_context)
-        return self._chat(messages, isinstance(prompt, str), max_context)
+        return self._chat(read_messages(prompt, images, max_context), isinstance(prompt, str), max_context)
 
     def _chat(self, messages: Sequence[Message], bare: bool, max_context: int) -> Rows:
         """`bare` says that the caller gave one string."""
@@ -130,7 +126,9 @@ class TextFrontEnd:
         if any(message.images for message in messages):
             raise InvalidRequest("this model reads only text; leave images out")
         if self._template:
-            ids = self._template.encode([{"role": m.role, "content": m.content} for m in messages])
+            ids = self._template.encode(
+                [{"role": m.role, "content": m.content} for m in messages], max_context
+            )
         elif bare:
             ids = self._tokenizer.encode(messages[0].content, whole_prompt=True)
         else:
@@ -143,27 +141,3 @@ class TextFrontEnd:
         check_tokens("the prompt", len(ids), max_context, self.blueprint.max_context)
         tokens = [checks.integer("a token id", id, 0, self.blueprint.vocabulary - 1) for id in ids]
         return Rows.causal(np.array(tokens, np.int64)[:, None], self._axes)
-
-
-def listed(images: object) -> Sequence[object]:
-    """One image may stand for a list of one."""
-    return () if images is None else images if isinstance(images, list | tuple) else [images]
-
-
-def _message(turn: object) -> Message:
-    if not isinstance(turn, Mapping) or set(turn) - {"images"} != {"role", "content"}:
-        raise InvalidRequest(
-            "each chat message must be a dict with just 'role' and 'content', or 'images' too"
-        )
-    role, content = (checks.text(f"a message's {key}", turn[key]) for key in ("role", "content"))
-    return Message(role, content, listed(turn.get("images")))
-
-
-def _with_images(messages: list[Message], images: Sequence[object]) -> list[Message]:
-    """They join the user's last turn."""
-    if images:
-        last = max((index for index, m in enumerate(messages) if m.role.lower() == "user"), default=None)
-        if last is None:
-            raise InvalidRequest("images belong to the user's last message, and there is none")
-        messages[last] = messages[last]._replace(images=[*messages[last].images, *images])
-    return messages

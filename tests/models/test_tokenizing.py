@@ -23,6 +23,11 @@ def oracle():
     return AutoTokenizer.from_pretrained(CUSTOM_VOICE)
 
 
+@pytest.fixture(scope="module")
+def chatml():
+    return ChatTemplate(CHATML, {}, TOKENIZER)
+
+
 @given(text=st.text("The iPhone's I'LL 123\n\r\t.,!é你好🙂e\u0301"))
 def test_a_tokenizer_built_from_vocab_and_merges_equals_transformers(oracle, text):
     assert TOKENIZER.encode(text) == oracle.encode(text, add_special_tokens=False)
@@ -33,20 +38,20 @@ def test_a_tokenizer_built_from_vocab_and_merges_equals_transformers(oracle, tex
         "".join
     )
 )
-def test_a_users_text_stays_text_in_the_template(content):
-    ids = ChatTemplate(CHATML, {}, TOKENIZER).encode([{"role": "user", "content": content}])
+def test_a_users_text_stays_text_in_the_template(chatml, content):
+    ids = chatml.encode([{"role": "user", "content": content}], 4096)
     assert ids == [START, *TOKENIZER.encode(f"user\n{content}"), END]
 
 
 def test_a_template_cannot_leave_its_sandbox():
     template = ChatTemplate("{{ messages.__class__.__mro__[1].__subclasses__() }}", {}, TOKENIZER)
     with pytest.raises(CheckpointError, match="unsafe"):
-        template.encode([{"role": "user", "content": "Hi"}])
+        template.encode([{"role": "user", "content": "Hi"}], 4096)
 
 
 def test_a_templates_refusal_reaches_the_caller():
     with pytest.raises(InvalidRequest, match="roles must alternate"):
-        ChatTemplate("{{ raise_exception('roles must alternate') }}", {}, TOKENIZER).encode([])
+        ChatTemplate("{{ raise_exception('roles must alternate') }}", {}, TOKENIZER).encode([], 4096)
 
 
 @given(st.text("a é你🙂\n"))

@@ -15,7 +15,8 @@ from torch.overrides import TorchFunctionMode
 
 import omnihal
 from omnihal.plan import Plan
-from omnihal.runtime.checkpoint import Checkpoint, find_adapter
+from omnihal.runtime.adapter_files import find_adapter
+from omnihal.runtime.checkpoint import Checkpoint
 from omnihal.runtime.cut import Cut
 from omnihal.runtime.settings import Settings
 from omnihal.runtime.weights import RandomSource, WeightLoader

@@ -12,7 +12,7 @@ import pytest
 import omnihal
 from omnihal.cli import run
 from omnihal.models.text.constraints import DEEPEST_REFERENCES, read_grammar
-from omnihal.runtime import grammar_trial
+from omnihal.runtime import confined
 from tests.engines import drive
 
 pytest.importorskip("llguidance")
@@ -171,7 +171,7 @@ def test_the_longest_chain_of_references_that_is_allowed_compiles(model, levels)
     ids=["time", "memory"],
 )
 def test_a_schema_that_is_too_costly_to_compile_is_refused(monkeypatch, limit, most, schema):
-    monkeypatch.setattr(grammar_trial, limit, most)
+    monkeypatch.setattr(confined, limit, most)
     read_grammar({"title": limit}, None)
     with pytest.raises(omnihal.InvalidRequest, match="too much time or memory"):
         read_grammar(schema, None)
