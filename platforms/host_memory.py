@@ -1,23 +1,38 @@
 """How much memory the host can give this process."""
 
+import ctypes
 import os
+import struct
+import sys
 from contextlib import suppress
 from pathlib import Path
 
 CGROUP = Path("/sys/fs/cgroup")
-
-
-def _field(path: Path, name: str) -> int:
-    return int({line.split()[0]: line.split()[1] for line in path.read_text().splitlines()}[name])
+# The limit, the file of counters, and the counter of what cannot be reclaimed: in cgroup v2, and in v1.
+_CONTAINERS = (
+    ("memory.max", "memory.stat", "anon"),
+    ("memory/memory.limit_in_bytes", "memory/memory.stat", "total_rss"),
+)
+_MEMORY_STATUS = struct.Struct("=2I7Q")  # Windows' MEMORYSTATUSEX: its size, the load, total, free, and more.
 
 
 def host_memory() -> tuple[int, int]:
     """Free and total bytes, within a container's limit."""
+    if sys.platform == "win32":
+        status = ctypes.create_string_buffer(_MEMORY_STATUS.pack(_MEMORY_STATUS.size, *[0] * 8))
+        ctypes.windll.kernel32.GlobalMemoryStatusEx(status)
+        total, free = _MEMORY_STATUS.unpack_from(status)[2:4]
+        return free, total
     total = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
     free = total // 2  # Where the system does not say.
     with suppress(OSError, KeyError):
         free = _field(Path("/proc/meminfo"), "MemAvailable:") * 1024
-    with suppress(OSError, KeyError, ValueError):  # No limit reads as "max".
-        limit = int((CGROUP / "memory.max").read_text())
-        free, total = min(free, max(limit - _field(CGROUP / "memory.stat", "anon"), 0)), min(total, limit)
+    for limit_file, counters, held in _CONTAINERS:
+        with suppress(OSError, KeyError, ValueError):  # No limit reads as "max", or as a huge number.
+            limit = int((CGROUP / limit_file).read_text())
+            free, total = min(free, max(limit - _field(CGROUP / counters, held), 0)), min(total, limit)
     return free, total
+
+
+def _field(path: Path, name: str) -> int:
+    return int({line.split()[0]: line.split()[1] for line in path.read_text().splitlines()}[name])
