@@ -12,7 +12,6 @@ from typing import Any, ClassVar
 import torch
 from torch import Tensor
 
-from omnihal.platforms.errors import describe
 from omnihal.platforms.interface import (
     Event,
     Graph,
@@ -23,6 +22,7 @@ from omnihal.platforms.interface import (
     Stream,
     WorkerSettings,
 )
+from omnihal.platforms.optional_import import BrokenImport, import_optional
 
 # A device allows one capture at a time, and a wait for the whole device would break it.
 _capture_lock = threading.RLock()
@@ -82,8 +82,8 @@ class Accelerator(Platform):
     def __init__(self, index: int = 0) -> None:
         super().__init__(index)
         self._module = getattr(torch, self.device_type)
-        self._graph_class: Any = getattr(self._module, f"{self.device_type.upper()}Graph", None)
-        self._has_streams = self._has("Stream", "Event", "stream", "current_stream")
+        self._graph_class = f"{self.device_type.upper()}Graph"
+        self._has_streams = self._has("Stream", "Event", "stream", "current_stream", "synchronize")
         self._pool: Any = None
         self._pool_graphs: weakref.WeakSet[_Graph] = weakref.WeakSet()
 
@@ -100,14 +100,14 @@ class Accelerator(Platform):
 
     @classmethod
     def probe(cls) -> Probe:
-        if cls.package:
-            try:
-                importlib.import_module(cls.package)
-            except Exception as error:  # A build for another torch fails with errors of any type.
-                if isinstance(error, ModuleNotFoundError) and error.name == cls.package:
-                    return Probe(False, f"{cls.package} is not installed; install it from your vendor")
-                return Probe(False, f"{cls.package} does not import ({describe(error)}); reinstall it")
+        try:
+            if cls.package and import_optional(cls.package) is None:
+                return Probe(False, f"{cls.package} is not installed; install it from your vendor")
+        except BrokenImport as error:
+            return Probe(False, f"{cls.package} {error}")
         module = getattr(torch, cls.device_type, None)
+        if module is None and cls.package:
+            return Probe(False, f"{cls.package} gives torch no {cls.device_type} backend; reinstall it")
         if module is None:
             return Probe(False, f"torch has no {cls.device_type} backend; install one")
         if not module.is_available():
@@ -127,7 +127,7 @@ class Accelerator(Platform):
             hardware=module.get_device_name(self.device) if self._has("get_device_name") else base.name,
             versions=versions,
             device_count=module.device_count() if self._has("device_count") else 1,
-            graphs=self._has_streams and self._graph_class is not None,
+            graphs=self._has_streams and self._has(self._graph_class, "graph_pool_handle"),
             defaults=defaults + (() if self._has("mem_get_info") else ("memory",)),
         )
 
@@ -151,7 +151,7 @@ class Accelerator(Platform):
                 self._pool = module.graph_pool_handle()
             outer = module.current_stream(self.device)
             self._capture_stream.wait_stream(outer)
-            recording = self._graph_class()
+            recording = getattr(module, self._graph_class)()
             graph = _Graph(recording, self._pool_graphs)
             with module.stream(self._capture_stream):
                 recording.capture_begin(pool=self._pool, capture_error_mode="thread_local")

@@ -1,11 +1,18 @@
 """The record of fast paths that failed and gave way to slower ones."""
 
+import functools
 import logging
 from dataclasses import dataclass
 
 from omnihal.platforms.errors import FallbackRefused
 
 log = logging.getLogger("omnihal")
+
+
+@functools.cache
+def warn_once(message: str) -> None:
+    """For a slower path that comes from the machine's set-up. It is no failure, so `strict` allows it."""
+    log.warning("%s", message)
 
 
 @dataclass(frozen=True)

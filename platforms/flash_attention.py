@@ -6,7 +6,6 @@ graph, before it serves. That also turns away what no signature shows: a build w
 the lengths on the host, and a kernel that lets the NaN in unwritten cache positions reach its result.
 """
 
-import importlib
 import inspect
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
@@ -18,9 +17,11 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from omnihal.platforms.errors import describe
+from omnihal.platforms.fallbacks import warn_once
 from omnihal.platforms.kernel import Kernel
 from omnihal.platforms.ops.attention import PagedSpec
 from omnihal.platforms.ops.paged_batch import KVCache, PagedBatch
+from omnihal.platforms.optional_import import import_optional
 
 _KVCACHE, _VARLEN = "flash_attn_with_kvcache", "flash_attn_varlen_func"
 _Parameters = Mapping[str, inspect.Parameter]
@@ -147,14 +148,17 @@ def flash_attention_kernels(op: str, vendor: Literal["cuda", "musa"]) -> Sequenc
 
 
 def _candidates(library: _Library, vendor: str) -> list[Kernel]:
+    version = _version(library)
     try:
-        module = _import(library)
+        module = next(filter(None, map(import_optional, library.modules)), None)
         if module is None:
             return [Kernel.absent(library.name, "not installed")]
         functions = {name: getattr(module, name) for name in library.functions if hasattr(module, name)}
         entries = {name: _entry_point(library, vendor, function) for name, function in functions.items()}
-    except Exception as error:  # A binary built for another torch fails with errors of any type.
-        return [Kernel.absent(library.name, f"does not import ({describe(error)}); reinstall it")]
+    except Exception as error:
+        if version:  # flash-attn 2 ships the modules of 4, without what those need.
+            warn_once(f"running without {library.name}: {describe(error)}")
+        return [Kernel.absent(library.name, describe(error))]
     if not functions:
         return [Kernel.absent(library.name, f"{module.__name__} has no {library.functions[0]}")]
     kernels = [
@@ -164,7 +168,7 @@ def _candidates(library: _Library, vendor: str) -> list[Kernel]:
             dtypes=(torch.bfloat16, torch.float16),
             declines=entry.declines,
             native=True,
-            version=_version(library),
+            version=version,
             page_size=entry.limits.page_size,
             follows_length=True,
         )
@@ -172,17 +176,6 @@ def _candidates(library: _Library, vendor: str) -> list[Kernel]:
         if entry is not None
     ]
     return kernels or [Kernel.absent(library.name, "this release has no paged entry point; upgrade it")]
-
-
-def _import(library: _Library) -> Any:
-    """None where the library is missing. Raises where it is there and something that it needs is not."""
-    for name in library.modules:
-        try:
-            return importlib.import_module(name)
-        except ModuleNotFoundError as error:
-            if not f"{name}.".startswith(f"{error.name}."):
-                raise
-    return None
 
 
 def _entry_point(library: _Library, vendor: str, function: Callable[..., Any]) -> _EntryPoint | None:
@@ -196,7 +189,8 @@ def _entry_point(library: _Library, vendor: str, function: Callable[..., Any]) -
 
 
 def _version(library: _Library) -> str:
+    """Empty where pip knows nothing of it."""
     try:
         return metadata.version(library.distribution)
     except metadata.PackageNotFoundError:
-        return "unknown"
+        return ""

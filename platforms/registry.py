@@ -1,17 +1,17 @@
 """Finds platforms, built-in and installed, and opens the one that a device name means."""
 
 import importlib
-import logging
 import re
 from collections.abc import Callable
+from contextlib import suppress
 from dataclasses import dataclass
 from importlib import metadata
+from importlib.util import find_spec
 
 from omnihal.platforms import simulation
 from omnihal.platforms.errors import DeviceUnavailable, describe
+from omnihal.platforms.fallbacks import warn_once
 from omnihal.platforms.interface import Platform, Probe
-
-log = logging.getLogger("omnihal")
 
 INTERFACE_VERSION = 1
 ENTRY_POINT_GROUP = "omnihal.platforms"
@@ -49,7 +49,7 @@ def _built_in(module: str) -> Callable[[], object]:
 def _loaders() -> dict[str, Callable[[], object]]:
     loaders = {name: _built_in(module) for name, module in _BUILT_IN.items()}
     for entry in metadata.entry_points(group=ENTRY_POINT_GROUP):
-        loaders.setdefault(entry.name, entry.load)
+        loaders.setdefault(entry.name.lower(), entry.load)  # As `parse_device` gives it.
     return loaders
 
 
@@ -94,17 +94,32 @@ def probe(name: str, simulate: bool | str = False) -> Probe:
 
 
 def best_platform() -> str:
-    priorities = {}
+    """Says so when it passes over a platform that someone has installed, and so expects to get."""
+    ranked = []
     for name in platform_names():
         try:
-            priority = find_plugin(name).priority
+            plugin = find_plugin(name)
         except DeviceUnavailable as error:
-            log.warning("%s", error)
+            warn_once(str(error))
             continue
-        if priority is not None:
-            priorities[name] = priority
-    ranked = sorted(priorities, key=lambda name: -priorities[name])
-    return next(name for name in ranked if probe(name).usable)
+        if plugin.priority is not None:
+            ranked.append((plugin.priority, name, plugin.platform))
+    for _, name, platform in sorted(ranked, key=lambda entry: -entry[0]):
+        verdict = probe(name)
+        if verdict.usable:
+            return name
+        if _has_its_package(platform):
+            warn_once(f"auto passes over {name}: {verdict.reason}")
+    raise DeviceUnavailable("no platform is usable; omnihal platforms says why")
+
+
+def _has_its_package(platform: type[Platform]) -> bool:
+    """The real one, and not a stand-in."""
+    package = getattr(platform, "package", None)
+    if package and simulation.simulated_device() != platform.device_type:
+        with suppress(Exception):  # For a dotted name, it imports the parent.
+            return find_spec(package) is not None
+    return False
 
 
 def parse_device(device: str) -> tuple[str, int]:

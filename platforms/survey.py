@@ -7,6 +7,7 @@ import torch
 from omnihal.platforms.fallbacks import Fallbacks
 from omnihal.platforms.interface import WorkerSettings
 from omnihal.platforms.ops import OPS
+from omnihal.platforms.ops.op import describe_sizes
 from omnihal.platforms.ops.selection import Choice, Selector, dtype_name
 from omnihal.platforms.registry import open_platform, parse_device, platform_names, probe
 
@@ -85,9 +86,5 @@ def survey(device: str, simulate: bool | str, all_sizes: bool) -> Survey:
 
 
 def _kernel_row(choice: Choice) -> KernelRow:
-    sizes = " ".join(
-        f"{name}={value}" for name, value in choice.spec._asdict().items() if name != "dtype" and value
-    )
-    return KernelRow(
-        choice.op.name, dtype_name(choice.spec.dtype), sizes, choice.provider, choice.passed_over
-    )
+    dtype, sizes = dtype_name(choice.spec.dtype), describe_sizes(choice.spec)
+    return KernelRow(choice.op.name, dtype, sizes, choice.provider, choice.passed_over)

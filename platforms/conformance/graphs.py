@@ -157,7 +157,7 @@ def _after_an_error(platform: Platform) -> None:
 
 @GRAPH_ROWS.add(
     "platform/capture/after-a-sync",
-    "Undo what a capture that the driver refuses leaves behind; an Accelerator has _recover_from_capture.",
+    "Override capture(), and undo what the driver leaves behind when it refuses one." + _OR_GO_WITHOUT,
     last=True,
 )
 def _after_a_sync(platform: Platform) -> None:

@@ -20,7 +20,7 @@ from omnihal.platforms.ops.attention import (
     fused_sample,
     paged_sample,
 )
-from omnihal.platforms.ops.op import Op
+from omnihal.platforms.ops.op import Op, describe_sizes
 from omnihal.platforms.ops.sampling import SAMPLE
 from omnihal.platforms.ops.selection import dtype_name, reason_to_decline
 from omnihal.platforms.ops.verify import verify
@@ -103,8 +103,4 @@ def _check(
                 verdict = verify(platform, op, kernel, spec, info.graphs and kernel.capturable, seed)
                 if verdict.failure or verdict.capture_failure:
                     cause = verdict.failure or f"in a graph, {verdict.capture_failure}"
-                    raise Failed(f"{cause} ({_sizes(spec)}, seed {seed})")
-
-
-def _sizes(spec: Any) -> str:
-    return " ".join(f"{name}={value}" for name, value in spec._asdict().items() if name != "dtype" and value)
+                    raise Failed(f"{cause} ({describe_sizes(spec)}, seed {seed})")

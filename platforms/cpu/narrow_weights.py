@@ -4,8 +4,6 @@ A step of few tokens takes as long as reading its weights, so a copy halves it a
 """
 
 import ctypes
-import functools
-import logging
 import mmap
 import weakref
 from contextlib import suppress
@@ -17,9 +15,8 @@ from torch import Tensor
 from omnihal.platforms.cpu.launch import DTYPES, capture, library
 from omnihal.platforms.cpu.locks import process_lock
 from omnihal.platforms.cpu.pool import map_memory
+from omnihal.platforms.fallbacks import warn_once
 from omnihal.platforms.host_memory import host_memory
-
-log = logging.getLogger("omnihal")
 
 SMALLEST = 1 << 16
 """Smaller weights stay in the processor's caches."""
@@ -86,10 +83,5 @@ def _has_room(size: int) -> bool:
     held = sum(copy.held.nbytes for copy in _all() if copy.held is not None)
     has_room = 3 * (held + size) <= host_memory()[0] + held
     if not has_room:
-        _report_no_room()
+        warn_once("memory is too short for 16-bit copies of the weights; dtype bfloat16 would decode faster")
     return has_room
-
-
-@functools.cache
-def _report_no_room() -> None:
-    log.warning("memory is too short for 16-bit copies of the weights; dtype bfloat16 would decode faster")

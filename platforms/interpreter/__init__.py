@@ -7,9 +7,9 @@ from functools import partial
 
 import torch
 
-from omnihal.platforms.errors import describe
 from omnihal.platforms.interface import Platform, PlatformInfo, Probe
 from omnihal.platforms.kernel import Kernel
+from omnihal.platforms.optional_import import BrokenImport, import_optional
 from omnihal.platforms.registry import Plugin
 from omnihal.platforms.triton import triton_kernels
 
@@ -22,9 +22,11 @@ class InterpreterPlatform(Platform):
     @classmethod
     def probe(cls) -> Probe:
         try:
-            version = importlib.import_module("triton").__version__
-        except Exception as error:
-            return Probe(False, f"triton does not import ({describe(error)}); {_ADVICE}")
+            version = getattr(import_optional("triton"), "__version__", None)
+        except BrokenImport as error:
+            return Probe(False, f"triton {error}")
+        if version is None:
+            return Probe(False, f"triton is not installed; {_ADVICE}")
         if tuple(map(int, version.split(".")[:2])) < (3, 6):
             return Probe(False, f"the interpreter needs triton 3.6, not {version}; {_ADVICE}")
         return Probe(True)

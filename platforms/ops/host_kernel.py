@@ -1,15 +1,13 @@
 """An op's reference, run on the host, for a device that lacks something which the reference uses."""
 
 import functools
-import logging
 from typing import Any
 
 from torch import Tensor
 
+from omnihal.platforms.fallbacks import warn_once
 from omnihal.platforms.kernel import Kernel
 from omnihal.platforms.ops import OPS
-
-log = logging.getLogger("omnihal")
 
 
 def host_kernel(op: str) -> Kernel:
@@ -22,17 +20,12 @@ def is_host_kernel(kernel: Kernel) -> bool:
 
 
 def _run(name: str, *arguments: Any) -> Tensor:
-    _report(name)
+    warn_once(f"this platform computes {name} on the host")
     op, copies = OPS[name], on_host(arguments)
     result = op.reference(*copies)
     for target, written in zip(op.writes(*arguments), op.writes(*copies), strict=True):
         target.copy_(written)
     return result.to(arguments[0].device)
-
-
-@functools.cache
-def _report(name: str) -> None:
-    log.warning("this platform computes %s on the host", name)
 
 
 def on_host(value: Any) -> Any:

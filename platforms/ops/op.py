@@ -55,6 +55,10 @@ def may_be_captured(spec: Any) -> bool:
     return not getattr(spec, "whole", False)
 
 
+def describe_sizes(spec: Any) -> str:
+    return " ".join(f"{name}={value}" for name, value in spec._asdict().items() if name != "dtype" and value)
+
+
 def bucket(count: int) -> int:
     """The next power of two. The largest bucket stands for every count above it too."""
     return min(1 << (count - 1).bit_length(), LARGEST_BUCKET)

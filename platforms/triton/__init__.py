@@ -1,11 +1,13 @@
 """Triton kernels, for every platform that has Triton. Importing this package does not import Triton."""
 
-import importlib
 from collections.abc import Sequence
 from functools import partial
 
-from omnihal.platforms.errors import describe
+from omnihal.platforms.fallbacks import warn_once
 from omnihal.platforms.kernel import Kernel
+from omnihal.platforms.optional_import import BrokenImport, import_optional
+
+__all__ = ["triton_kernels"]
 
 PROVIDER = "triton"
 
@@ -28,17 +30,16 @@ def triton_kernels(op: str, dependent_launch: bool = False) -> Sequence[Kernel]:
     if op not in _MODULES:
         return ()
     try:
-        import triton
-
-        module = importlib.import_module(f"{__name__}.{_MODULES[op]}")
-    except Exception as error:  # A build for another torch or driver fails with errors of any type.
-        missing = isinstance(error, ModuleNotFoundError) and error.name == "triton"
-        return (
-            Kernel.absent(PROVIDER, "not installed" if missing else f"does not import ({describe(error)})"),
-        )
+        if (triton := import_optional("triton")) is None:
+            return (Kernel.absent(PROVIDER, "not installed"),)
+        module = import_optional(f"{__name__}.{_MODULES[op]}")
+        dependent = dependent_launch and _has_dependent_launch()
+    except BrokenImport as error:
+        warn_once(f"running without {PROVIDER}: {error}")
+        return (Kernel.absent(PROVIDER, str(error)),)
     kernel = Kernel(
         PROVIDER,
-        partial(getattr(module, op), dependent=dependent_launch and _has_dependent_launch()),
+        partial(getattr(module, op), dependent=dependent),
         declines=vars(module).get(f"{op}_declines", Kernel.declines),
         native=True,
         version=triton.__version__,
@@ -49,4 +50,4 @@ def triton_kernels(op: str, dependent_launch: bool = False) -> Sequence[Kernel]:
 
 def _has_dependent_launch() -> bool:
     """The launch option came to Triton together with this function."""
-    return hasattr(importlib.import_module("triton.language.extra.cuda"), "gdc_wait")
+    return hasattr(import_optional("triton.language.extra.cuda"), "gdc_wait")

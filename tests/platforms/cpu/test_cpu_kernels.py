@@ -134,7 +134,7 @@ def test_a_weight_that_a_graph_computes_is_not_copied(cpu, make):
 
 def test_short_memory_gives_no_copy_and_a_warning(make, monkeypatch, caplog):
     monkeypatch.setattr(narrow_weights, "host_memory", lambda: (300_000, 2**30))
-    narrow_weights._report_no_room.cache_clear()
+    narrow_weights.warn_once.cache_clear()
     weight = make.normal((256, 256), torch.bfloat16).float()
     with caplog.at_level(logging.WARNING, "omnihal"):
         assert narrowest(weight) is weight
