@@ -1,23 +1,28 @@
 """The Platform interface, the ops and the built-in platforms.
 
-These are the names that a plugin may import. The package needs only torch and nothing else of omnihal.
+A plugin may import the names in `__all__`: here, and in `conformance`, `ops`, `sim` and `triton`.
+The package needs only torch and nothing else of omnihal.
 """
 
-from omnihal.platforms.accelerator import Accelerator
-from omnihal.platforms.flags import hold_flag
-from omnihal.platforms.interface import (
-    Event,
-    Graph,
-    Memory,
-    Platform,
-    PlatformInfo,
-    Probe,
-    Stream,
-    WorkerSettings,
-)
-from omnihal.platforms.kernel import Kernel
-from omnihal.platforms.ops.host_kernel import host_kernel
-from omnihal.platforms.registry import Plugin, open_platform
+import importlib
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from omnihal.platforms.accelerator import Accelerator
+    from omnihal.platforms.flags import hold_flag
+    from omnihal.platforms.interface import (
+        Event,
+        Graph,
+        Memory,
+        Platform,
+        PlatformInfo,
+        Probe,
+        Stream,
+        WorkerSettings,
+    )
+    from omnihal.platforms.kernel import Kernel
+    from omnihal.platforms.ops.host_kernel import host_kernel
+    from omnihal.platforms.registry import Plugin, open_platform
 
 __all__ = [
     "Accelerator",
@@ -35,3 +40,23 @@ __all__ = [
     "host_kernel",
     "open_platform",
 ]
+
+# Each name is imported when it is first used, so that `errors` can be imported without torch.
+_HOMES = {
+    "Accelerator": "accelerator",
+    "Kernel": "kernel",
+    "Plugin": "registry",
+    "hold_flag": "flags",
+    "host_kernel": "ops.host_kernel",
+    "open_platform": "registry",
+}
+
+
+def __getattr__(name: str) -> Any:
+    if name not in __all__:
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    return getattr(importlib.import_module(f"{__name__}.{_HOMES.get(name, 'interface')}"), name)
+
+
+def __dir__() -> list[str]:
+    return list(__all__)

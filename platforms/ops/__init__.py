@@ -6,6 +6,8 @@ from omnihal.platforms.ops.op import Op
 from omnihal.platforms.ops.projection import EMBED, PROJECT, RMS_NORM, SWIGLU
 from omnihal.platforms.ops.sampling import SAMPLE
 
+__all__ = ["OPS"]
+
 OPS: dict[str, Op] = {
     op.name: op
     for op in (

@@ -14,7 +14,7 @@ from pathlib import Path
 
 import pytest
 
-from omnihal.platforms import Kernel, Platform, simulation
+from omnihal.platforms import Kernel, Platform, PlatformInfo, simulation
 from omnihal.platforms.ops import OPS
 
 PAGE = (Path(__file__).parents[2] / "docs/porting.md").read_text(encoding="utf-8")
@@ -78,14 +78,19 @@ def test_the_page_works_from_top_to_bottom(tmp_path):
     assert "simulated acme" in reader.saw("omnihal speak")
     with wave.open(str(reader.folder / "hello.wav")) as audio:
         assert audio.getnframes() > 0
+    assert re.search("graph replays: 0; eager decode steps: [1-9]", reader.saw("graphs=off"))
     assert "3 passed" in reader.saw("--only kernel/project/acme")  # One row for each dtype.
     assert "3 passed, 2 skipped" in reader.saw("pytest")
     assert not [line for line, output in reader.transcript if "falling back" in output]
 
 
+def names_by_cell(heading: str) -> list[list[list[str]]]:
+    rows = PAGE.split(f"\n| {heading} |")[1].split("\n\n")[0].splitlines()[2:]
+    return [[re.findall("`(.*?)`", cell) for cell in row.split("|")[1:-1]] for row in rows]
+
+
 def first_column(heading: str) -> list[str]:
-    table = PAGE.split(f"\n| {heading} |")[1].split("\n\n")[0]
-    return [name for row in table.splitlines()[2:] for name in re.findall("`(.*?)`", row.split("|")[1])]
+    return [name for row in names_by_cell(heading) for name in row[0]]
 
 
 def call(name, function, skip):
@@ -103,5 +108,11 @@ def test_the_table_of_ops_has_their_signatures():
     assert first_column("Op") == [call(op.name, op.definition, int(op.fuses)) for op in OPS.values()]
 
 
-def test_the_table_of_kernel_fields_is_complete():
-    assert first_column("`Kernel` field") == [field.name for field in dataclasses.fields(Kernel)]
+@pytest.mark.parametrize("record", [Kernel, PlatformInfo])
+def test_a_table_of_fields_is_complete(record):
+    assert first_column(f"`{record.__name__}` field") == [field.name for field in dataclasses.fields(record)]
+
+
+def test_the_table_of_specs_is_complete():
+    listed = {op: ("dtype", *fields) for ops, fields in names_by_cell("Spec of") for op in ops}
+    assert listed == {name: op.examples[0]._fields for name, op in OPS.items()}
