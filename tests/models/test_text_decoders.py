@@ -64,6 +64,15 @@ def test_the_repetition_penalty_covers_the_prompt_as_in_transformers(target, tmp
         )
 
 
+def test_the_repetition_penalty_covers_the_outputs_from_before_a_preemption(tmp_path):
+    oracle, prompts = save_random(tmp_path, eos_token_id=None), [[1, 2, 3], [4, 5, 6]]
+    expected = [greedy(oracle, prompt, 60, repetition_penalty=1.7) for prompt in prompts]
+    with drive(tmp_path, {"device": "cpu"}, kv_tokens=96) as driver:
+        outputs = driver.run(*(driver.request(p, max_tokens=60, repetition_penalty=1.7) for p in prompts))
+        assert driver.engine.stats().preemptions > 0
+    assert list(map(tokens, outputs)) == expected
+
+
 @pytest.mark.heavy
 def test_a_bidirectional_block_and_its_positions_reach_attention(target, tmp_path, monkeypatch):
     oracle, ids = save_random(tmp_path, eos_token_id=None), random.Random(0).choices(range(203), k=50)

@@ -7,6 +7,7 @@ _NEIGHBOURS = "tests/runtime/test_neighbours.py::"
 _RANKS = "tests/runtime/test_ranks.py::TestForked::test_a_fault_in_one_rank_stops_all_with_its_cause"
 _RING = "tests/runtime/test_snapshot_ring.py::test_outputs_survive_the_next_step_and_lose_their_padding"
 _SLEEP = "tests/runtime/test_sleep.py::"
+_TEXT = "tests/models/test_text_decoders.py::"
 _SIM = "--device sim"
 
 FIXES = (
@@ -32,7 +33,7 @@ FIXES = (
         "runtime/sampler.py",
         "[g.request.repetition_penalty for g in batch]",
         "[g.request.repetition_penalty**2 for g in batch]",
-        "tests/models/test_text_decoders.py::test_the_repetition_penalty_covers_the_prompt_as_in_transformers",
+        _TEXT + "test_the_repetition_penalty_covers_the_prompt_as_in_transformers",
     ),
     Fix(
         12,
@@ -40,7 +41,7 @@ FIXES = (
         "runtime/slot_table.py",
         "seen[[output[0] for output in generation.outputs]] = True",
         "pass",
-        _ENGINE + "test_preemption_changes_no_token",
+        _TEXT + "test_the_repetition_penalty_covers_the_outputs_from_before_a_preemption",
     ),
     Fix(
         13,
