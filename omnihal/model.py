@@ -11,7 +11,7 @@ from omnihal.image.results import Picture, PictureChunk
 from omnihal.models.families import ONLY_WRITES, as_painter, as_writer
 from omnihal.models.qwen3_tts import SpeechFrontEnd, SpeechOptions
 from omnihal.models.sensenova import ImageOptions
-from omnihal.models.text import Prompt, TextOptions
+from omnihal.models.text import Prompt, TextFrontEnd, TextOptions
 from omnihal.plan import Plan
 from omnihal.platforms.ops.selection import dtype_name
 from omnihal.runtime.errors import InvalidRequest
@@ -58,6 +58,8 @@ class Model:
     def close(self) -> None:
         """Fails the calls that are still running, and frees the device's memory."""
         self._client.close()
+        if isinstance(self._front_end, TextFrontEnd):
+            self._front_end.close()
 
     def stats(self) -> Stats:
         return self._client.inspect()
