@@ -6,9 +6,15 @@ ROWS ?=
 MODEL ?= HuggingFaceTB/SmolLM2-135M-Instruct
 PROMPT ?= What is the capital of France?
 
+# For compare and report: see docs/compare.md.
+DEVICE ?= auto
+SIMULATE ?=
+FLAGS ?=
+TARGET = --device "$(DEVICE)" $(if $(filter-out 0,$(SIMULATE)),--simulate) $(FLAGS)
+
 SETUP := pyproject.toml ci/environment.py ci/conda_forge.py
 
-.PHONY: demo test
+.PHONY: demo test compare report
 .NOTPARALLEL:
 
 demo: .venv/ready-to-run
@@ -16,6 +22,16 @@ demo: .venv/ready-to-run
 
 test: .venv/ready-to-test
 	.venv/bin/python -m ci $(ROWS)
+
+compare: .venv/ready-to-run
+	@.venv/bin/python -m ci.compare model "$(MODEL)" $(TARGET)
+
+report: .venv/ready-to-report
+	@.venv/bin/python -m ci.compare device $(TARGET)
+
+.venv/ready-to-report: .venv/ready-to-run
+	.venv/bin/python -m ci.compare.environments tests
+	touch $@
 
 .venv/ready-to-%: $(SETUP)
 	$(PYTHON) -m ci.environment $*
