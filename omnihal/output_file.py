@@ -2,6 +2,7 @@
 
 import os
 import secrets
+import shutil
 from collections.abc import Collection, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
@@ -42,6 +43,8 @@ class OutputFile:
         """If set, a failure leaves what was written at `path`."""
         with reported(target):
             self.file = self.path.open("x+b")
+        with suppress(OSError):  # A private file stays private.
+            shutil.copymode(self._destination, self.path)
 
     def __enter__(self) -> "OutputFile":
         return self

@@ -1,10 +1,12 @@
-"""Tones, and audio files as other programs make and read them."""
+"""Tones, and audio files as omnihal and other programs make and read them."""
 
 import io
 import wave
 
 import av
 import numpy as np
+
+from omnihal.audio.encoding import FORMATS, open_encoder
 
 
 def tone(seconds, rate=24_000, hertz=440, level=0.5):
@@ -22,6 +24,14 @@ def wav_file(raw, rate=24_000, width=2, channels=1):
     with wave.open(file, "wb") as writer:
         writer.setparams((channels, width, rate, 0, "NONE", ""))
         writer.writeframes(raw)
+    return file.getvalue()
+
+
+def encode(audio, rate, format):
+    file = io.BytesIO()
+    encoder = open_encoder(file, FORMATS[format], rate)
+    encoder.add(audio)
+    encoder.finish()
     return file.getvalue()
 
 

@@ -5,7 +5,6 @@ samples when its last packet is almost empty. A streamed mp3 and any aac have no
 delay and padding, and decode up to 2,304 samples longer.
 """
 
-import io
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from fractions import Fraction
@@ -73,14 +72,6 @@ def open_encoder(file: BinaryIO, format: Format, sample_rate: int, streamed: boo
     return _Plain(file, format.name == "wav", sample_rate, streamed)
 
 
-def encode(audio: Audio, sample_rate: int, format: str) -> bytes:
-    file = io.BytesIO()
-    encoder = open_encoder(file, _named(format), sample_rate)
-    encoder.add(audio)
-    encoder.finish()
-    return file.getvalue()
-
-
 class StreamEncoder:
     """The bytes of all calls join into one file. A call may return none, while the codec fills a packet."""
 
@@ -88,7 +79,8 @@ class StreamEncoder:
         self._pieces: list[bytes] = []
         # FFmpeg calls `write`, and would swallow a KeyboardInterrupt raised in a Python function there.
         sink = cast(BinaryIO, SimpleNamespace(write=self._pieces.append))
-        self._encoder = open_encoder(sink, _named(format), sample_rate, streamed=True)
+        named = FORMATS[checks.choice("audio format", format, FORMATS)]
+        self._encoder = open_encoder(sink, named, sample_rate, streamed=True)
 
     def add(self, audio: Audio) -> bytes:
         self._encoder.add(audio)
@@ -102,10 +94,6 @@ class StreamEncoder:
         data = b"".join(self._pieces)
         self._pieces.clear()
         return data
-
-
-def _named(format: str) -> Format:
-    return FORMATS[checks.choice("audio format", format, FORMATS)]
 
 
 class _Plain:

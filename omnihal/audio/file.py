@@ -11,7 +11,7 @@ from omnihal.audio.libraries import library
 from omnihal.audio.samples import Audio
 from omnihal.output_file import OutputFile, check_output_path, reported
 
-logger = logging.getLogger(__name__)
+log = logging.getLogger("omnihal")
 
 SUFFIXES = {f".{name}": format for name, format in FORMATS.items()} | {".ogg": FORMATS["opus"], ".m4a": M4A}
 KEPT_AFTER_SECONDS = 60
@@ -55,5 +55,5 @@ def audio_writer(path: str | os.PathLike[str], sample_rate: int) -> Iterator[Cal
                 encoder.finish()
     except BaseException:
         if output.worth_keeping:
-            logger.warning("kept the %.0f s of audio so far in %s", samples / sample_rate, output.path)
+            log.warning("kept the %.0f s of audio so far in %s", samples / sample_rate, output.path)
         raise

@@ -4,21 +4,21 @@ import hashlib
 import numbers
 import os
 import reprlib
+import sys
 from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
-import torch
 from numpy.typing import NDArray
 
-from omnihal.audio import wav
-from omnihal.audio.decoding import MAX_SECONDS, Decoded, check_size, decode
+from omnihal.audio import compressed, wav
+from omnihal.audio.clip import MAX_BYTES, MAX_SECONDS, Clip, check_bytes, check_size
 from omnihal.audio.resampling import Resampler
-from omnihal.audio.samples import Audio
+from omnihal.audio.samples import Audio, mix_down
+from omnihal.audio.tags import without_tags
 from omnihal.runtime.errors import InvalidRequest
 from omnihal.runtime.user_file import read_user_file
 
-MAX_BYTES = 100 * 2**20
 MIN_SECONDS = 0.3
 BARE_ARRAY_RATE = 24_000
 _CODEC_DELAY = 0.03
@@ -39,20 +39,18 @@ class Reference:
     @classmethod
     def of(cls, source: object) -> "Reference":
         """Reads and hashes, and does not decode. A string is a path."""
-        if isinstance(source, Reference):
-            return source
         if isinstance(source, str | os.PathLike):
             data = read_user_file(source, "the reference audio", _KINDS, MAX_BYTES)
         elif isinstance(source, bytes | bytearray | memoryview):
             data = bytes(source)
         else:
             data = _as_wav(*_array_and_rate(source))
-        _check_bytes(len(data))
+        check_bytes(len(data))
         return cls(data, hashlib.sha256(data).hexdigest())
 
-    def decoded(self) -> Decoded:
+    def decoded(self) -> Clip:
         """Mono at the clip's own rate. Refuses a clip that no voice can be cloned from."""
-        clip = decode(self.data)
+        clip = _decode(self.data)
         if clip.seconds + max(_CODEC_DELAY * clip.lossy, 1 / clip.sample_rate) <= MIN_SECONDS:
             raise InvalidRequest(
                 f"the reference audio is too short: {clip.seconds:.4g} s; it needs at least {MIN_SECONDS} s"
@@ -76,13 +74,14 @@ class Reference:
         return np.pad(audio[: MAX_SECONDS * sample_rate], (0, missing))
 
 
-def _check_bytes(size: int) -> None:
-    if not size:
-        raise InvalidRequest("the reference audio is empty; use a clip of speech")
-    if size > MAX_BYTES:
-        raise InvalidRequest(
-            f"the reference audio is over {MAX_BYTES >> 20} MiB; use a clip of {MAX_SECONDS} s or less"
-        )
+def _decode(data: bytes) -> Clip:
+    if not data.startswith(b"RIFF"):  # A wav says where its samples end.
+        data = without_tags(data)
+    if (plain := wav.read(data)) is None:
+        return compressed.read(data)
+    frames, rate = plain
+    check_size(len(frames), frames.shape[1], rate)
+    return Clip(mix_down(frames), rate, "audio/wav")
 
 
 def _array_and_rate(source: Any) -> tuple[NDArray[Any], int]:
@@ -95,7 +94,8 @@ def _array_and_rate(source: Any) -> tuple[NDArray[Any], int]:
         raise InvalidRequest(
             f"in (array, sample_rate), the rate must be a whole number, not {reprlib.repr(rate)}"
         )
-    if isinstance(source, torch.Tensor):
+    torch = sys.modules.get("torch")  # Whoever has a tensor has imported it.
+    if torch and isinstance(source, torch.Tensor):
         source = (source.float() if source.dtype == torch.bfloat16 else source).numpy(force=True)
     try:
         array = np.asarray(source)
@@ -114,7 +114,7 @@ def _as_wav(array: NDArray[Any], rate: int) -> bytes:
         )
     frames = array[:, None] if array.ndim == 1 else array.T if len(array) < array.shape[1] else array
     check_size(len(frames), frames.shape[1], rate)
-    _check_bytes(frames.nbytes)
+    check_bytes(frames.nbytes)
     frames = _in_a_wav_type(frames)
     return wav.header(rate, frames.nbytes, frames.shape[1], frames.dtype) + frames.tobytes()
 

@@ -7,8 +7,8 @@ import numpy as np
 import pytest
 
 from omnihal import InvalidRequest
-from omnihal.audio.encoding import FORMATS, StreamEncoder, encode
-from tests.clips import pitch, played, tone, wav_file
+from omnihal.audio.encoding import FORMATS, StreamEncoder
+from tests.clips import encode, pitch, played, tone, wav_file
 
 CONTAINERS = [name for name in FORMATS if name != "pcm"]
 FRAME = 1920
@@ -87,4 +87,4 @@ def test_only_compressed_formats_need_av(monkeypatch):
 )
 def test_a_bad_format_or_rate_is_named(format, rate, cause):
     with pytest.raises(InvalidRequest, match=cause):
-        encode(tone(0.1), rate, format)
+        StreamEncoder(format, rate)

@@ -8,9 +8,8 @@ import pytest
 
 from omnihal import InvalidRequest
 from omnihal.audio import wav
-from omnihal.audio.encoding import encode
 from omnihal.audio.file import SUFFIXES, audio_writer, check_audio_path
-from tests.clips import pitch, played, tone
+from tests.clips import encode, pitch, played, tone
 
 
 @pytest.mark.parametrize("suffix", SUFFIXES)
@@ -86,6 +85,14 @@ def test_a_wav_too_big_for_its_header_becomes_rf64(tmp_path, monkeypatch):
     data = (tmp_path / "book.wav").read_bytes()
     assert data[:4] == b"RF64" and struct.unpack_from("<QQQ", data, 20) == (len(data) - 8, 48_000, 24_000)
     np.testing.assert_allclose(played(data)[0], tone(1), rtol=0, atol=1 / 65536)
+
+
+def test_a_private_file_is_replaced_by_a_private_one(tmp_path):
+    (path := tmp_path / "diary.wav").touch(0o600)
+    with audio_writer(path, 24_000) as write:
+        assert {file.stat().st_mode & 0o777 for file in tmp_path.iterdir()} == {0o600}
+        write(tone(0.1))
+    assert path.stat().st_mode & 0o777 == 0o600
 
 
 def test_a_link_to_the_target_stays_a_link(tmp_path):

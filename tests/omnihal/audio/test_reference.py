@@ -1,5 +1,6 @@
 import io
 import os
+import struct
 import sys
 from types import SimpleNamespace
 
@@ -12,10 +13,11 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from omnihal import InvalidRequest
-from omnihal.audio import decoding, reference
-from omnihal.audio.encoding import StreamEncoder, encode
+from omnihal.audio import clip, compressed, reference
+from omnihal.audio.encoding import StreamEncoder
 from omnihal.audio.reference import Reference
-from tests.clips import pitch, recording, tone, wav_file
+from omnihal.runtime import confined
+from tests.clips import encode, pitch, recording, tone, wav_file
 
 KINDS = {
     "wav": (44_100, "wav", "pcm_s24le", "5.1"),
@@ -36,10 +38,40 @@ KINDS = {
 PCM = np.rint(tone(0.5) * 128).astype(np.int16) * 256
 """Exact in every sample type."""
 FLOATS = (PCM / 32768).astype(np.float32)
+COVER = np.random.default_rng(0).bytes(200_000)
 
 
 def made(kind, seconds, **options):
     return recording(tone(seconds, KINDS[kind][0]), *KINDS[kind], **options)
+
+
+def id3(picture):
+    frame = b"\0image/jpeg\0\3\0" + picture
+    frame = b"APIC" + struct.pack(">IH", len(frame), 0) + frame
+    return b"ID3\3\0\0" + bytes(len(frame) >> shift & 127 for shift in (21, 14, 7, 0)) + frame
+
+
+def ape(picture):
+    item = struct.pack("<II", len(picture), 2) + b"Cover Art (Front)\0" + picture
+    header, footer = (
+        struct.pack("<8sIIII8x", b"APETAGEX", 2000, len(item) + 32, 1, flags) for flags in (5 << 29, 1 << 31)
+    )
+    return header + item + footer
+
+
+def film(sound):
+    file = io.BytesIO()
+    with av.open(file, "w", format="mp4") as container:
+        video = container.add_stream("mpeg4", 10, width=16, height=16)
+        if sound:
+            audio = container.add_stream("aac", 24_000, layout="mono")
+            frame = av.AudioFrame.from_ndarray(tone(1)[None], format="flt", layout="mono")
+            frame.sample_rate, frame.pts = 24_000, 0
+            container.mux(audio.encode(frame) + audio.encode(None))
+        for _ in range(20):
+            container.mux(video.encode(av.VideoFrame.from_ndarray(np.zeros((16, 16, 3), np.uint8), "rgb24")))
+        container.mux(video.encode(None))
+    return file.getvalue()
 
 
 def samples(source):
@@ -63,6 +95,11 @@ def test_the_shortest_clip_is_read_in_every_format(kind):
         made("mp3", 1) + b"APETAGEX" + bytes(400),
         made("mp3", 0.5) * 2,
         made("flac", 1) + b"TAG" + bytes(125),
+        id3(COVER) + made("mp3", 1),
+        id3(COVER) + made("wav", 1),
+        id3(COVER) + made("flac", 1),
+        made("mp3", 1) + ape(COVER) + b"TAG" + bytes(125),
+        film(sound=True),
         *[
             (encoder := StreamEncoder(format, 24_000)).add(tone(1)) + encoder.finish()
             for format in ("wav", "flac", "mp3", "opus")
@@ -125,18 +162,9 @@ def test_the_digest_follows_the_content(tmp_path):
 
 
 def test_the_longest_clip_is_read_despite_its_codec_padding(monkeypatch):
-    monkeypatch.setattr(decoding, "MAX_SECONDS", 1)
+    monkeypatch.setattr(clip, "MAX_SECONDS", 1)
     monkeypatch.setattr(reference, "MAX_SECONDS", 1)
     assert len(samples(encode(tone(1, 8000), 8000, "aac"))) == 24_000
-
-
-def silent_film():
-    file = io.BytesIO()
-    with av.open(file, "w", format="mp4") as container:
-        stream = container.add_stream("mpeg4", 10, width=16, height=16)
-        container.mux(stream.encode(av.VideoFrame.from_ndarray(np.zeros((16, 16, 3), np.uint8), "rgb24")))
-        container.mux(stream.encode(None))
-    return file.getvalue()
 
 
 @pytest.mark.parametrize(
@@ -158,7 +186,9 @@ def silent_film():
         (b"", "empty"),
         (np.zeros(0), "empty"),
         (b"Just some words.\n" * 100, "not audio"),
-        (silent_film(), "no audio stream"),
+        (id3(COVER)[:1000], "truncated"),
+        (id3(COVER) + made("mp3", 2)[:8000], "truncated"),
+        (film(sound=False), "no audio stream"),
         (wav_file(PCM.tobytes(), rate=1), "sample rate is 1 Hz"),
         ((FLOATS, 10**12), "sample rate"),
         (np.ones((100, 24_000), np.int8), "100 channels"),
@@ -184,7 +214,7 @@ def test_an_unusable_clip_names_its_cause(source, cause, tmp_path, monkeypatch):
     os.mkdir("folder")
     os.mkfifo("pipe")
     if "MiB" in cause:
-        monkeypatch.setattr(reference, "MAX_BYTES", 2**20)
+        monkeypatch.setattr(clip, "MAX_BYTES", 2**20)
         (tmp_path / "huge.wav").write_bytes(bytes(2**20 + 1))
     with pytest.raises(InvalidRequest, match=cause):
         samples(source)
@@ -198,14 +228,27 @@ def test_a_truncated_file_is_refused(kind):
             samples(data[:size])
 
 
-def test_decoding_stops_at_the_limit(monkeypatch):
+def test_decoding_stops_at_the_limit():
     hour = StreamEncoder("aac", 8000)
     hour = (hour.add(np.zeros(8000, np.float32)) + hour.finish()) * 3600
-    mixed, mix_down = [], decoding.mix_down
-    monkeypatch.setattr(decoding, "mix_down", lambda frames: mixed.append(len(frames)) or mix_down(frames))
     with pytest.raises(InvalidRequest, match="too long"):
         samples(hour)
-    assert 59 < sum(mixed) / 8000 < 61
+    assert 59 < compressed._ask(hour).samples / 8000 < 61
+
+
+def with_endless_tags(flac):
+    tags = [b"tag%d=x" % number for number in range(400_000)]
+    block = struct.pack("<II", 0, len(tags)) + b"".join(struct.pack("<I", len(tag)) + tag for tag in tags)
+    return flac[:42] + b"\4" + len(block).to_bytes(3, "big") + block + flac[42:]
+
+
+def test_a_small_file_that_is_costly_to_open_is_refused(monkeypatch):
+    monkeypatch.setattr(confined, "MOST_SECONDS", 1)
+    compressed._READER.close()  # The next child has that limit.
+    with pytest.raises(InvalidRequest, match="over 1 s or"):
+        samples(with_endless_tags(made("flac", 1)))
+    monkeypatch.undo()
+    assert len(samples(made("flac", 1))) == 24_000
 
 
 @pytest.mark.parametrize(
