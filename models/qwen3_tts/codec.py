@@ -16,6 +16,7 @@ from omnihal.models.qwen3_tts.codec_layers import (
     read_conv,
     read_snake,
 )
+from omnihal.models.qwen3_tts.codec_reading import exact, read_entries, read_rates
 from omnihal.models.transformer import Transformer, TransformerConfig
 from omnihal.platforms.ops.paged_batch import KVCache, PagedBatch
 from omnihal.platforms.ops.table import OpTable
@@ -42,18 +43,17 @@ class CodecConfig:
     def read(config: Config) -> "CodecConfig":
         decoder = config.section("decoder_config")
         decoder.only("num_semantic_quantizers", 1)
+        window = decoder.integer("sliding_window", below=2**14)
         return CodecConfig(
-            replace(
-                TransformerConfig.read(decoder), layer_scales=True, window=decoder.integer("sliding_window")
-            ),
+            replace(TransformerConfig.read(decoder), layer_scales=True, window=window),
             decoder.integer("num_quantizers"),
             decoder.integer("codebook_size"),
             decoder.integer("codebook_dim"),
             decoder.integer("latent_dim"),
             decoder.integer("decoder_dim"),
-            decoder.integers("upsampling_ratios"),
-            decoder.integers("upsample_rates"),
-            config.integer("output_sample_rate"),
+            read_rates(decoder, "upsampling_ratios"),
+            read_rates(decoder, "upsample_rates"),
+            config.integer("output_sample_rate", low=4_000, below=384_001),
         )
 
 
@@ -92,11 +92,10 @@ def _codebooks(config: CodecConfig, weights: Weights) -> Tensor:
     for name, count in (("rvq_first", 1), ("rvq_rest", config.codebooks - 1)):
         group = weights / name
         group.leave("input_proj.weight", "only quantising projects into the codebooks")
-        projection = group.take("output_proj.weight", width, width // 2, 1, dtype=torch.float32)[..., 0]
+        projection = exact(group, "output_proj.weight", width, width // 2, 1)[..., 0]
         for index in range(count):
             book = group / f"vq.layers.{index}._codebook"
-            usage = book.take("cluster_usage", size, dtype=torch.float32).clamp(min=1e-5)
-            entries = book.take("embedding_sum", size, width // 2, dtype=torch.float32) / usage[:, None]
+            entries = read_entries(book, "embedding_sum", size, width // 2)
             tables.append((entries @ projection.T).to(weights.dtype))
     return torch.stack(tables)
 

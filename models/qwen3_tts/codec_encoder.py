@@ -7,8 +7,10 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from omnihal.models.qwen3_tts.encoder_layers import UnpaddedConv, exact
+from omnihal.models.qwen3_tts.codec_reading import MOST_CODEBOOKS, exact, read_entries, read_rates
+from omnihal.models.qwen3_tts.encoder_layers import UnpaddedConv
 from omnihal.models.rotary import Rotary, RotaryConfig
+from omnihal.models.transformer import MOST_HEAD_DIM, MOST_LAYERS
 from omnihal.platforms.ops.paged_batch import Rope
 from omnihal.runtime.config import Config
 from omnihal.runtime.weights import Weights
@@ -46,12 +48,10 @@ class CodecEncoderConfig:
     def read(codec: Config) -> "CodecEncoderConfig":
         config = codec.section("encoder_config")
         width, heads = config.integer("hidden_size"), config.integer("num_attention_heads")
-        code_width, strides = config.integer("codebook_dim"), config.integers("upsampling_ratios")[::-1]
-        if not all(strides):
-            config.refuse("upsampling_ratios", "which are not all positive")
+        code_width, strides = config.integer("codebook_dim"), read_rates(config, "upsampling_ratios")[::-1]
         if code_width == width:
             config.refuse("codebook_dim", "and omnihal needs codes of another width than hidden_size")
-        head_dim = config.integer("head_dim", width // heads)
+        head_dim = config.integer("head_dim", width // heads, below=MOST_HEAD_DIM + 1)
         if head_dim % 2:
             config.refuse("head_dim", "and RoPE needs heads of an even size")
         frame = _STEPS_PER_FRAME * math.prod(strides)
@@ -73,7 +73,7 @@ class CodecEncoderConfig:
         }
         for key, value in implemented.items():
             config.only(key, value)
-        stored = config.integer("num_quantizers", 32, low=2)
+        stored = config.integer("num_quantizers", 32, low=2, below=MOST_CODEBOOKS + 1)
         return CodecEncoderConfig(
             config.integer("num_filters"),
             strides,
@@ -81,7 +81,7 @@ class CodecEncoderConfig:
             config.integer("residual_kernel_size", 3),
             config.integer("last_kernel_size", 3),
             config.integer("compress", 2),
-            config.integer("num_hidden_layers"),
+            config.integer("num_hidden_layers", below=MOST_LAYERS + 1),
             width,
             config.integer("intermediate_size"),
             heads,
@@ -232,8 +232,7 @@ class _Quantizer:
         for index in range(used):
             book = weights / "layers" / index / "codebook"
             book.leave("initialized", "only training reads it")
-            usage = exact(book, "cluster_usage", size).clamp(min=1e-5)
-            entries = exact(book, "embed_sum", size, width) / usage[:, None]
+            entries = read_entries(book, "embed_sum", size, width)
             self._codebooks.append((entries, (entries * entries).sum(1) * -0.5))
         for index in range(used, stored):
             weights.leave(f"layers.{index}", "a frame has fewer codes than the codec was trained with")

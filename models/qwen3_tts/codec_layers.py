@@ -6,6 +6,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from omnihal.models.qwen3_tts.codec_reading import exact
 from omnihal.platforms.ops.convolution import History, Snake
 from omnihal.platforms.ops.table import OpTable
 from omnihal.runtime.linear import ColumnLinear, RowLinear
@@ -39,7 +40,7 @@ class StateLayout:
 
 
 def read_snake(weights: Weights, channels: int) -> Snake:
-    alpha, beta = (weights.take(name, channels, dtype=torch.float32) for name in ("alpha", "beta"))
+    alpha, beta = (exact(weights, name, channels) for name in ("alpha", "beta"))
     return Snake(alpha.exp(), 1 / (beta.exp() + 1e-9))
 
 
@@ -129,16 +130,13 @@ class ConvNext:
     TAPS = 7
 
     def __init__(self, weights: Weights, ops: OpTable, layout: StateLayout, channels: int) -> None:
-        def exact(name: str, *shape: int) -> Tensor:
-            return weights.take(name, *shape, dtype=torch.float32)
-
         self._memory = layout.reserve(self.TAPS - 1, channels)
-        self._filter = exact("dwconv.conv.weight", channels, 1, self.TAPS)[:, 0]
-        self._bias = exact("dwconv.conv.bias", channels)
-        self._norm = exact("norm.weight", channels), exact("norm.bias", channels)
+        self._filter = exact(weights, "dwconv.conv.weight", channels, 1, self.TAPS)[:, 0]
+        self._bias = exact(weights, "dwconv.conv.bias", channels)
+        self._norm = exact(weights, "norm.weight", channels), exact(weights, "norm.bias", channels)
         self._widen = ColumnLinear(weights, ops, channels, {"pwconv1": 4 * channels}, bias=True)
         self._narrow = RowLinear(
-            weights / "pwconv2", ops, 4 * channels, channels, True, exact("gamma", channels)
+            weights / "pwconv2", ops, 4 * channels, channels, True, exact(weights, "gamma", channels)
         )
 
     def __call__(self, x: Tensor, state: State) -> Tensor:

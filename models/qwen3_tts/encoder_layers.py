@@ -1,14 +1,10 @@
 """What the two encoders share. Signals are float32 [time, channels], whatever the model's dtype."""
 
-import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from omnihal.models.qwen3_tts.codec_reading import exact
 from omnihal.runtime.weights import Weights
-
-
-def exact(weights: Weights, name: str, *shape: int) -> Tensor:
-    return weights.take(name, *shape, dtype=torch.float32)
 
 
 class UnpaddedConv:

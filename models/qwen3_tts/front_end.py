@@ -79,7 +79,8 @@ class SpeechFrontEnd:
     def request(
         self, text: str, options: SpeechOptions, max_context: int, streamed: bool, clone: Clone | None = None
     ) -> Request:
-        """The whole text as one part."""
+        """The whole text as one part, at the model's own speed."""
+        checks.known_options(options, SpeechOptions)
         script, text = self.script(options, max_context, streamed, clone), checks.text("text", text).strip()
         if not text:
             raise InvalidRequest("the text is empty")
@@ -95,8 +96,7 @@ class SpeechFrontEnd:
         live: bool = False,
     ) -> Script:
         """`clone` stands for `ref_audio` or a saved voice, with `ref_text` and `x_vector_only_mode`."""
-        checks.known_options(options, SpeechOptions)
-        max_frames, speed = options.get("max_frames"), options.get("speed")
+        max_frames = options.get("max_frames")
         max_frames = None if max_frames is None else checks.integer("max_frames", max_frames, 1)
         template = Request(
             Rows.causal(np.zeros((0, 0), np.int64)),
@@ -112,7 +112,6 @@ class SpeechFrontEnd:
             self._voicing(options, clone, live),
             self.sampling.apply(template, options),
             max_frames,
-            1.0 if speed is None else checks.number("speed", speed, 0.25, 4),
             max_context,
             self.blueprint.max_context,
         )

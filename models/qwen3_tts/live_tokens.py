@@ -13,14 +13,14 @@ class LiveTokens:
 
     def add(self, text: str, last: bool) -> None:
         held, start = self._held + text, 0
+        if last:
+            self.ids, self._held = self.ids + self._encode(held), ""
+            return
         for at in range(max(len(self._held), 1), len(held)):
             if _ends_word(held[at - 1], held[at]):
                 self.ids += self._encode(held[start:at])
                 start = at
         self._held = held[start:]
-        if last:
-            self.ids += self._encode(self._held)
-            self._held = ""
 
 
 def _ends_word(before: str, after: str) -> bool:

@@ -22,7 +22,6 @@ class Script:
     """What every part shares, the seed included."""
     max_frames: int | None
     """The caller's bound on all the parts together."""
-    speed: float
     max_context: int
     model_context: int
 

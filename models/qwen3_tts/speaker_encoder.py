@@ -47,8 +47,8 @@ class SpeakerEncoderConfig:
             config.refuse("enc_channels", f"which do not split into {groups} groups")
         if len(taps) != len(channels) or not all(size % 2 for size in taps):
             config.refuse("enc_kernel_sizes", f"which is not {len(channels)} odd sizes")
-        if len(dilations) != len(channels) or not all(dilations):
-            config.refuse("enc_dilations", f"which is not {len(channels)} positive integers")
+        if len(dilations) != len(channels) or not all(0 < gap <= 16 for gap in dilations):
+            config.refuse("enc_dilations", f"which is not {len(channels)} integers from 1 to 16")
         return SpeakerEncoderConfig(
             config.integer("enc_dim", 1024),
             tuple(map(Stage, channels, taps, dilations)),

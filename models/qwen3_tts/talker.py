@@ -7,6 +7,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from omnihal.models.qwen3_tts.codec_reading import MOST_CODEBOOKS
 from omnihal.models.qwen3_tts.predictor import CodePredictor
 from omnihal.models.transformer import Transformer, TransformerConfig
 from omnihal.platforms.ops.paged_batch import KVCache, PagedBatch
@@ -37,7 +38,7 @@ class TalkerConfig:
         return TalkerConfig(
             replace(TransformerConfig.read(config), head_norms=("norm",)),
             replace(TransformerConfig.read(predictor, head_dim=128), head_norms=("norm",)),
-            config.integer("num_code_groups", low=2),
+            config.integer("num_code_groups", low=2, below=MOST_CODEBOOKS + 1),
             predictor.integer("vocab_size", below=vocabulary),
             vocabulary,
             config.integer("codec_eos_token_id", below=vocabulary),
@@ -60,9 +61,8 @@ class Talker:
     ) -> None:
         width, text_width = config.stack.width, config.text_width
         self._ops = ops
-        self.text_table = weights.take("model.text_embedding.weight", config.text_vocabulary, text_width)[
-            None
-        ]
+        text_table = weights.take("model.text_embedding.weight", config.text_vocabulary, text_width)
+        self.text_table = text_table[None]
         projection = weights / "text_projection"
         self.text_in = ColumnLinear(projection, ops, text_width, {"linear_fc1": text_width}, bias=True)
         self.text_out = RowLinear(projection / "linear_fc2", ops, text_width, width, bias=True)
@@ -107,10 +107,9 @@ class Talker:
 def _code_tables(config: TalkerConfig, weights: Weights) -> Tensor:
     """Every codebook's embeddings, padded to the first one's length so that one op sums a frame."""
     width, size = config.stack.width, config.codebook_size
-    tables = torch.zeros(
-        config.codebooks, config.vocabulary, width, dtype=weights.dtype, device=weights.device
-    )
-    tables[0].copy_(weights.take("model.codec_embedding.weight", config.vocabulary, width))
+    first = weights.take("model.codec_embedding.weight", config.vocabulary, width)
+    tables = torch.zeros(config.codebooks, *first.shape, dtype=weights.dtype, device=weights.device)
+    tables[0].copy_(first)
     for index in range(config.codebooks - 1):
         tables[index + 1, :size].copy_(
             weights.take(f"code_predictor.model.codec_embedding.{index}.weight", size, width)

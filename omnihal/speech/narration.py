@@ -3,18 +3,18 @@
 import threading
 from collections import deque
 from collections.abc import Iterable, Iterator
+from contextlib import closing
 from dataclasses import dataclass
 from queue import Empty, SimpleQueue
 
 from omnihal.models.qwen3_tts.live_tokens import LiveTokens
 from omnihal.models.qwen3_tts.script import Script
-from omnihal.runtime import checks
 from omnihal.runtime.cancellation import Cancellation
 from omnihal.runtime.client import Client
-from omnihal.runtime.errors import EngineError, InvalidRequest
+from omnihal.runtime.errors import Cancelled, EngineError, InvalidRequest
+from omnihal.runtime.messages import Output
 from omnihal.runtime.ticket import Ticket
-from omnihal.speech.parts import Span, spans
-from omnihal.text.results import TextChunk
+from omnihal.speech.parts import Span, spans, whole_parts
 
 POLL_SECONDS = 0.1
 """How often a listener who waits for live text looks whether the model is still there."""
@@ -30,14 +30,16 @@ class Part:
     error: BaseException | None = None
     """Why the rest of its text will not come. Its ticket is then closed."""
 
-
-def whole_parts(text: str) -> Iterator[tuple[str, Span]]:
-    pieces = []
-    for span in spans([text]):
-        pieces.append(span.text)
-        if span.ends_part:
-            yield "".join(pieces), span
-            pieces = []
+    def outputs(self) -> Iterator[Output]:
+        with closing(self.ticket):
+            try:
+                yield from self.ticket.outputs()
+            except Cancelled:
+                if self.error is None:
+                    raise
+            else:
+                return
+        raise self.error
 
 
 @dataclass(frozen=True)
@@ -50,16 +52,14 @@ class Narration:
 
     def of_text(self, text: str) -> Iterator[Part]:
         ahead: deque[Part] = deque()
-        for index, (words, end) in enumerate(whole_parts(text)):
-            tokens = self.script.layout.encode(words)
-            request = self.script.request(tokens, alone=index == 0 and end.ends_text)
-            ahead.append(Part(self.client.submit(request, self.stop), len(tokens), end))
+        for part in self.submit(whole_parts(text)):
+            ahead.append(part)
             if len(ahead) == self.parallel:
                 yield ahead.popleft()
         while ahead:
             yield ahead.popleft()
 
-    def of_pieces(self, pieces: Iterable[object]) -> Iterator[Part]:
+    def of_pieces(self, pieces: Iterable[str]) -> Iterator[Part]:
         """Reads on a thread of its own, so that audio flows while the pieces' source waits."""
         reader = _Reader(self)
         threading.Thread(target=reader.read, args=(pieces,), name="omnihal live text", daemon=True).start()
@@ -78,55 +78,63 @@ class Narration:
             yield part
             reader.make_room()
 
+    def submit(self, text: Iterable[Span]) -> Iterator[Part]:
+        """Gives each part as soon as it has a prompt. The rest of its text is fed to it later."""
+        script, first = self.script, True
+        tokens, part = LiveTokens(script.layout.encode), None
+        for span in text:
+            tokens.add(span.text, span.ends_part)
+            ids, end, alone = tokens.ids, span if span.ends_part else None, first and span.ends_text
+            if part is None:
+                if request := script.request(ids, alone) if end else script.live_request(ids):
+                    part = Part(self.client.submit(request, self.stop), len(ids), end)
+                    yield part
+            elif end or len(ids) > part.tokens:
+                cues = script.more_cues(ids, part.tokens, last=end is not None)
+                part.tokens, part.end = len(ids), end
+                part.ticket.feed(cues, script.frame_limit(len(ids), alone) if end else None)
+            if end:
+                tokens, part, first = LiveTokens(script.layout.encode), None, False
+        if first:
+            raise InvalidRequest("the text is empty")
+
 
 class _Reader:
+    """Takes live text from its source, only as far ahead as the listener makes room."""
+
     def __init__(self, narration: Narration) -> None:
-        self._narration, self._script, self._stop = narration, narration.script, narration.stop
+        self._narration, self._stop = narration, narration.stop
         self.parts: SimpleQueue[Part | BaseException | None] = SimpleQueue()
         self._room: SimpleQueue[None] = SimpleQueue()  # A semaphore that a finaliser may release.
-        self._open: Part | None = None
-        self._ended = 0
-        for _ in range(narration.parallel):
+        for _ in range(narration.parallel - 1):
             self.make_room()
         self._stop.watch(self.make_room)
 
     def make_room(self) -> None:
         self._room.put(None)
 
-    def read(self, pieces: Iterable[object]) -> None:
+    def read(self, pieces: Iterable[str]) -> None:
+        part = None
         try:
-            tokens = LiveTokens(self._script.layout.encode)
-            for span in spans(self._texts(pieces)):
-                tokens.add(span.text, span.ends_part)
-                self._send(tokens.ids, span if span.ends_part else None)
-                if span.ends_part:
-                    tokens, self._open = LiveTokens(self._script.layout.encode), None
-                    self._ended += 1
-            if not self._ended:
-                raise InvalidRequest("the text is empty")
+            for part in self._narration.submit(self._paced(spans(self._until_stopped(pieces)))):
+                self.parts.put(part)
             self.parts.put(None)
         except BaseException as error:
             if self._stop.cancelled:
                 return  # Nobody will hear of it, and its traceback would keep the source running.
             self.parts.put(error)
-            if self._open:
-                self._open.error = error
-                self._open.ticket.close()
+            if part and part.end is None:
+                part.error = error
+                part.ticket.close()
 
-    def _texts(self, pieces: Iterable[object]) -> Iterator[str]:
+    def _until_stopped(self, pieces: Iterable[str]) -> Iterator[str]:
         for piece in pieces:
             self._stop.check()
-            yield checks.text("a piece of the text", piece.text if isinstance(piece, TextChunk) else piece)
+            yield piece
 
-    def _send(self, tokens: list[int], end: Span | None) -> None:
-        script, part = self._script, self._open
-        alone = end is not None and end.ends_text and not self._ended
-        if part is None:
-            if request := script.request(tokens, alone) if end else script.live_request(tokens):
+    def _paced(self, text: Iterable[Span]) -> Iterator[Span]:
+        for span in text:
+            yield span
+            if span.ends_part and not span.ends_text:
                 self._room.get()
-                self._open = Part(self._narration.client.submit(request, self._stop), len(tokens), end)
-                self.parts.put(self._open)
-        elif end or len(tokens) > part.tokens:
-            cues = script.more_cues(tokens, part.tokens, last=end is not None)
-            part.tokens, part.end = len(tokens), end
-            part.ticket.feed(cues, script.frame_limit(len(tokens), alone) if end else None)
+                self._stop.check()

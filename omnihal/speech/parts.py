@@ -7,7 +7,7 @@ at the last of the best gaps between the two. The parts never depend on how the 
 import re
 import unicodedata
 from collections.abc import Iterable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from enum import IntEnum
 
 SHORTEST = 300
@@ -87,6 +87,16 @@ def spans(pieces: Iterable[str]) -> Iterator[Span]:
                 break
             text = text[end:].lstrip()
             ends, search, given = ends[-len(text) :], _Search(), 0
+
+
+def whole_parts(text: str) -> Iterator[Span]:
+    """One span for each part."""
+    pieces = []
+    for span in spans([text]):
+        pieces.append(span.text)
+        if span.ends_part:
+            yield replace(span, text="".join(pieces))
+            pieces = []
 
 
 def _cleaned(pieces: Iterable[str]) -> Iterator[tuple[str, list[int], int | None]]:

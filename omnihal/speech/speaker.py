@@ -2,16 +2,15 @@
 
 import logging
 from collections.abc import Generator, Iterable, Iterator
-from contextlib import closing
 from dataclasses import replace
 
 import numpy as np
 
-from omnihal.audio.tempo import Tempo
 from omnihal.models.qwen3_tts import SpeechFrontEnd, SpeechOptions
+from omnihal.models.qwen3_tts.script import Script
 from omnihal.runtime.cancellation import Cancellation
 from omnihal.runtime.client import Client
-from omnihal.runtime.errors import Cancelled
+from omnihal.runtime.errors import InvalidRequest
 from omnihal.runtime.messages import FinishReason, Output
 from omnihal.runtime.readings import Readings
 from omnihal.speech.narration import Narration, Part
@@ -25,15 +24,15 @@ log = logging.getLogger("omnihal")
 
 SpeechText = str | Iterable[str] | Iterable[TextChunk]
 
+MAX_HELD_CHARACTERS = 1_000_000
+"""For `speak`, which holds all of its audio: about 18 hours, or 6 GB."""
+
 
 class Speaker:
-    def __init__(
-        self, front_end: SpeechFrontEnd, client: Client, voices: Voices, parallel: int | None = None
-    ) -> None:
-        """`parallel` parts of one text run at once. By default they leave half the batch to other calls."""
+    def __init__(self, front_end: SpeechFrontEnd, client: Client, voices: Voices) -> None:
         self._front_end, self._client, self._saved = front_end, client, voices
         self._references = References(front_end, voices)
-        self._parallel = parallel or max(2, client.ready.limits.max_batch // 2)
+        self._parallel = max(2, client.ready.limits.max_batch // 2)  # Half is left to other calls.
         self.task, self.takes_instructions = front_end.task, front_end.takes_instructions
         self.languages = front_end.layout.languages
         self.sample_rate = front_end.blueprint.codec.sample_rate
@@ -45,7 +44,8 @@ class Speaker:
         return tuple(self._front_end.layout.voices) if self.task == "custom_voice" else ()
 
     def speak(self, text: SpeechText, options: SpeechOptions) -> Speech:
-        chunks = list(self.stream(text, options, streamed=False))
+        order = self._check(text, options, streamed=False)
+        chunks = list(self._run(replace(order, text=_held(order.text)), Cancellation()))
         audio, codes = np.concatenate([c.audio for c in chunks]), np.concatenate([c.codes for c in chunks])
         last, read = chunks[-1], Readings.join([Readings(c.logprobs, c.hidden_states) for c in chunks])
         assert last.finish_reason is not None
@@ -59,13 +59,14 @@ class Speaker:
         cancellation: Cancellation | None = None,
     ) -> Generator[SpeechChunk, None, None]:
         """Checks its arguments now, and starts at the first `next`. Unless `streamed`, a chunk is a part."""
-        context = self._client.ready.limits.max_context
-        order = Order.check(self._front_end, self._references, text, options, context, streamed)
-        return self._run(order, Tempo(order.script.speed, self.sample_rate), cancellation or Cancellation())
+        return self._run(self._check(text, options, streamed), cancellation or Cancellation())
 
-    def _run(
-        self, order: Order, tempo: Tempo, cancellation: Cancellation
-    ) -> Generator[SpeechChunk, None, None]:
+    def _check(self, text: SpeechText, options: SpeechOptions, streamed: bool) -> Order:
+        self._client.check_awake()
+        context = self._client.ready.limits.max_context
+        return Order.check(self._front_end, self._references, text, options, context, streamed)
+
+    def _run(self, order: Order, cancellation: Cancellation) -> Generator[SpeechChunk, None, None]:
         cancellation.check()
         script = order.voiced(self._client, cancellation)
         narration = Narration(script, self._client, self._parallel, Cancellation())
@@ -73,31 +74,31 @@ class Speaker:
         text = order.text
         try:
             parts = narration.of_text(text) if isinstance(text, str) else narration.of_pieces(text)
-            for chunk in _bounded(self._joined(parts, order), order.script.max_frames):
+            for chunk in _bounded(self._joined(parts, script), script.max_frames):
                 if chunk.finish_reason:
                     narration.stop.cancel()  # The caller need not ask for another chunk.
-                yield replace(chunk, audio=tempo.add(chunk.audio, bool(chunk.finish_reason)))
+                yield replace(chunk, audio=order.tempo.add(chunk.audio, bool(chunk.finish_reason)))
         finally:
             cancellation.unwatch(narration.stop.cancel)
             narration.stop.cancel()
 
-    def _joined(self, parts: Iterator[Part], order: Order) -> Iterator[SpeechChunk]:
+    def _joined(self, parts: Iterator[Part], script: Script) -> Iterator[SpeechChunk]:
         reason: FinishReason = "stop"
         tokens = characters = 0
         part: Part | None = next(parts)
         while part:
-            for output in _outputs(part):
+            for output in part.outputs():
                 end = part.end if output.finish_reason else None
                 reason = "length" if output.finish_reason == "length" else reason
                 last = reason if end and end.ends_text else None
-                so_far = tokens + order.script.length(part.tokens)
+                so_far = tokens + script.length(part.tokens)
                 yield self._chunk(output, last, so_far, end.characters if end else characters)
                 if last:
                     return
             # A live part's speech may end before its text. Its figures are final once the next part comes.
             spoken, part = part, next(parts, None)
             assert spoken.end is not None
-            tokens, characters = tokens + order.script.length(spoken.tokens), spoken.end.characters
+            tokens, characters = tokens + script.length(spoken.tokens), spoken.end.characters
             if part and output.finish_reason == "length":
                 log.warning("the part that ends at character %d was cut off", characters)
         yield _first_frames(self._chunk(output, reason, tokens, characters), 0)
@@ -111,22 +112,26 @@ class Speaker:
         )
 
 
+def _held(text: str | Iterator[str]) -> str | Iterator[str]:
+    """Refuses a text that is too long for `speak`: a whole one now, and a live one when it gets there."""
+
+    def counted(pieces: Iterable[str]) -> Iterator[str]:
+        characters = 0
+        for piece in pieces:
+            if (characters := characters + len(piece)) > MAX_HELD_CHARACTERS:
+                raise InvalidRequest(
+                    f"speak holds all its audio, so it takes at most {MAX_HELD_CHARACTERS} characters; "
+                    "use stream_speech or omnihal speak"
+                )
+            yield piece
+
+    return next(counted([text])) if isinstance(text, str) else counted(text)
+
+
 def _first_frames(chunk: SpeechChunk, count: int) -> SpeechChunk:
     samples = count and len(chunk.audio) // len(chunk.codes) * count
     read = Readings(chunk.logprobs, chunk.hidden_states)[:count]
     return replace(chunk, audio=chunk.audio[:samples], codes=chunk.codes[:count], **vars(read))
-
-
-def _outputs(part: Part) -> Iterator[Output]:
-    with closing(part.ticket):
-        try:
-            yield from part.ticket.outputs()
-        except Cancelled:
-            if part.error is None:
-                raise
-        else:
-            return
-    raise part.error
 
 
 def _bounded(chunks: Iterator[SpeechChunk], max_frames: int | None) -> Iterator[SpeechChunk]:

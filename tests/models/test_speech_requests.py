@@ -75,7 +75,6 @@ def test_the_small_model_leaves_instructions_out_and_says_so(tmp_path, caplog):
         ({"text": "1" * 200}, "tokens, and the context of 200"),
         ({"text": "1" * 200, "non_streaming_mode": False}, "tokens, and the context of 200"),
         ({"text": "a" * 10_000_000}, "10000000 characters"),
-        ({"speed": 4.1}, "speed must be a number from 0.25 to 4"),
         ({"max_frames": 0}, "max_frames must be an integer from 1"),
         ({"temperature": float("nan")}, "temperature must be a number"),
         ({"top_p": 0}, "top_p must be a number"),
@@ -88,6 +87,18 @@ def test_the_small_model_leaves_instructions_out_and_says_so(tmp_path, caplog):
 def test_bad_input_names_its_cause(options, cause):
     with pytest.raises(InvalidRequest, match=cause):
         request(**options)
+
+
+@pytest.mark.parametrize(
+    "change",
+    [{"sliding_window": 10**9}, {"upsample_rates": [8, 0]}, {"upsampling_ratios": [2] * 30}],
+    ids=str,
+)
+def test_an_absurd_size_of_the_codec_is_refused_by_name(tmp_path, change):
+    file = "speech_tokenizer/config.json"
+    decoder = json.loads((CUSTOM_VOICE / file).read_text())["decoder_config"]
+    with pytest.raises(CheckpointError, match=f"decoder_config.{next(iter(change))} = "):
+        request(folder=changed_copy(tmp_path, file, decoder_config=decoder | change))
 
 
 def test_another_tokenizer_family_is_refused_by_name(tmp_path):

@@ -74,6 +74,17 @@ def test_a_reference_that_cannot_fit_is_refused_before_it_is_encoded(encoded):
         assert not encoded
 
 
+@pytest.mark.parametrize("text_first", [False, True])
+def test_one_token_more_than_fits_beside_the_reference_is_refused(text_first):
+    options = {"ref_audio": SHORT_CLIP, "ref_text": "So.", "non_streaming_mode": text_first, "seed": 0}
+    with omnihal.load(BASE, device="cpu", max_batch=1, max_context=96) as model:
+        digits = 40 + 95 - model.speak("1" * 40, max_frames=1, **options).prompt_tokens  # A token each.
+        speech = model.speak("1" * digits, ignore_eos=True, **options)
+        assert (speech.prompt_tokens, speech.finish_reason) == (95, "length") and len(speech.codes)
+        with pytest.raises(omnihal.InvalidRequest, match="96 tokens, and the context of 96"):
+            model.stream_speech("1" * (digits + 1), **options)
+
+
 @pytest.mark.parametrize(
     ("arguments", "cause"),
     [

@@ -1,5 +1,6 @@
 """A long text is spoken in parts that run together and arrive in order, within bounds."""
 
+import itertools
 import threading
 
 import numpy as np
@@ -9,7 +10,7 @@ import omnihal
 from omnihal.runtime.cancellation import Cancellation
 from omnihal.runtime.client import Client
 from omnihal.runtime.errors import Cancelled
-from tests.speech_cases import CUSTOM_VOICE, TOLERANCES, VOICE_DESIGN
+from tests.speech_cases import CUSTOM_VOICE, SHORT_CLIP, TOLERANCES, VOICE_DESIGN
 
 SENTENCES = ["The ferry leaves at nine.", "It is back by five.", "Mind the gap, please!", "Thank you."]
 TEXT = " ".join(SENTENCES)
@@ -60,6 +61,18 @@ def test_a_designed_voice_keeps_its_description_and_one_drawn_seed(submitted):
 
 
 @pytest.mark.usefixtures("short_parts")
+@pytest.mark.parametrize("live", [False, True])
+def test_every_part_of_a_clone_continues_from_the_same_reference(base, live):
+    options = {"ref_audio": SHORT_CLIP, "ref_text": "Hi.", "seed": 1}
+    parts = [base.speak(sentence, **options) for sentence in SENTENCES[2:]]
+    text = " ".join(SENTENCES[2:])
+    whole = base.speak(iter(text) if live else text, **options)
+    np.testing.assert_array_equal(whole.codes, np.concatenate([part.codes for part in parts]))
+    expected = np.concatenate([part.audio for part in parts])
+    np.testing.assert_allclose(whole.audio, expected, rtol=0, atol=TOLERANCES["waveform"])
+
+
+@pytest.mark.usefixtures("short_parts")
 @pytest.mark.parametrize("streamed", [False, True])
 def test_max_frames_bounds_all_the_parts_together(model, streamed):
     full = model.speak(TEXT, seed=2, ignore_eos=True)
@@ -99,6 +112,26 @@ def test_a_later_part_that_cannot_fit_is_refused_before_any_work(submitted):
 def test_a_text_past_the_limit_is_refused(model):
     with pytest.raises(omnihal.InvalidRequest, match="10000001 characters"):
         model.stream_speech("a" * 10_000_001)
+    with pytest.raises(omnihal.InvalidRequest, match="10000001 characters"):
+        next(model.stream_speech(["a" * 10_000_001]))
+
+
+@pytest.mark.parametrize("text", ["a" * 1001, itertools.repeat(" ")], ids=["whole", "endless"])
+def test_speak_does_not_gather_audio_without_end(model, text, monkeypatch):
+    monkeypatch.setattr("omnihal.speech.speaker.MAX_HELD_CHARACTERS", 1000)
+    with pytest.raises(omnihal.InvalidRequest, match="at most 1000 characters; use stream_speech"):
+        model.speak(text, max_frames=1)
+
+
+@pytest.mark.parametrize("text", ["...", "\u200b", "1次", "?" * 601])
+def test_text_with_nothing_to_say_gives_a_clip(model, text):
+    speech = model.speak(text, seed=0, max_frames=3)
+    assert len(speech.audio) == 1920 * len(speech.codes) >= 2 * 1920
+
+
+def test_a_speed_out_of_range_is_refused_at_the_call(model):
+    with pytest.raises(omnihal.InvalidRequest, match=r"speed must be a number from 0\.25 to 4"):
+        model.stream_speech("Hello.", speed=4.1)
 
 
 def test_marks_line_ends_and_blank_lines_change_nothing(model):

@@ -10,11 +10,10 @@ import numpy as np
 import pytest
 
 from omnihal import InvalidRequest, Voices
-from omnihal.audio.encoding import encode
 from omnihal.audio.reference import Reference
 from omnihal.cli import run
 from omnihal.speech.voices import UnknownVoice, VoiceExists
-from tests.clips import pitch, tone
+from tests.clips import encode, pitch, tone
 
 FORMAT_1 = Path(__file__).parents[2] / "data" / "voices-1"
 CLIPS = {str(hertz): encode(tone(0.3, hertz=hertz), 24_000, "wav") for hertz in range(200, 1000, 100)}
@@ -124,6 +123,14 @@ def test_a_refused_or_failed_replacement_keeps_the_old_voice(voices, monkeypatch
     assert voices.get("a").clip() == CLIP and only_file(voices)
 
 
+def test_a_full_folder_takes_only_replacements(voices, monkeypatch):
+    monkeypatch.setattr("omnihal.speech.voices.MAX_VOICES", 1)
+    voices.add("a", CLIP)
+    with pytest.raises(InvalidRequest, match="1 saved voices, which is the most"):
+        voices.add("b", CLIP)
+    assert voices.list() != [voices.add("a", CLIP, "New.", replace=True)] == voices.list()
+
+
 def test_the_longest_texts_are_read_back(voices):
     text = "𠮷" * 10_000
     assert voices.add("a", CLIP, text, description=text, consent=text) == voices.get("a")
@@ -169,6 +176,8 @@ def test_a_clip_always_belongs_with_its_text(voices):
         lambda data: data.replace(b'"ref_text": null', b'"ref_text": 1234'),
         lambda data: data.replace(b'"name": "a"', b'"name": "b"'),
         lambda data: b"omnihal voice 1\n[]\n",
+        lambda data: data.replace(b'"seconds": 0.3', b'"seconds": NaN'),
+        lambda data: data.replace(b'"ref_text": null', rb'"ref_text": "\ud800"'),
     ],
 )
 def test_a_damaged_voice_hides_no_other_and_can_be_removed_or_replaced(voices, damage, caplog):
