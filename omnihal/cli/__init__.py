@@ -2,6 +2,7 @@
 
 import logging
 import os
+import signal
 import sys
 from typing import Annotated
 
@@ -60,7 +61,16 @@ def run(arguments: list[str] | None = None) -> int:
         return status
 
 
+def _unwind(number: int, frame: object) -> None:
+    """Ends a command as Ctrl-C does, so that it removes its unfinished file and gives the cursor back."""
+    if not isinstance(sys.exc_info()[1], SystemExit):  # `timeout` and a closing terminal signal twice.
+        raise SystemExit(128 + number)
+
+
 def main() -> None:
+    for number in (signal.SIGTERM, signal.SIGHUP):
+        if signal.getsignal(number) is signal.SIG_DFL:  # nohup has it ignored.
+            signal.signal(number, _unwind)
     handler = logging.StreamHandler()
     handler.setFormatter(logging.Formatter("omnihal: %(message)s"))
     logging.getLogger("omnihal").addHandler(handler)

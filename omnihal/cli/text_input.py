@@ -1,6 +1,7 @@
 """Reads a command's text from its argument, a file or standard input, as people save it."""
 
 import codecs
+import os
 import sys
 from pathlib import Path
 
@@ -19,12 +20,12 @@ def read_text(argument: str | None, file: Path | None) -> str:
         raise omnihal.InvalidRequest("give the text or --file, not both")
     if argument is not None and argument != "-":
         return argument
-    if file is None:
-        if sys.stdin.isatty():
+    if file is None or str(file) == "-":
+        if sys.stdin is None or sys.stdin.isatty():
             raise omnihal.InvalidRequest("give the text as an argument, with --file, or on standard input")
         return _decode(sys.stdin.buffer.read(MAX_BYTES + 1), "standard input")
     try:
-        with file.open("rb") as stream:
+        with open(os.path.expanduser(file), "rb") as stream:
             return _decode(stream.read(MAX_BYTES + 1), str(file))
     except OSError as error:
         raise omnihal.InvalidRequest(f"cannot read {file}: {error.strerror}") from error
