@@ -1,15 +1,12 @@
 """Checks a request to read or draw images, and builds its prompts. No device work."""
 
-import reprlib
-import secrets
-from collections.abc import Mapping, Sequence
-from typing import Any, TypedDict
+from collections.abc import Sequence
+from itertools import pairwise
 
 from omnihal.models.context import check_characters, check_tokens
-from omnihal.models.photos import Photo
 from omnihal.models.sensenova.blueprint import ImageBlueprint
 from omnihal.models.sensenova.denoiser import StepSettings
-from omnihal.models.sensenova.guidance import NORMS, Guidance, Prefix, times
+from omnihal.models.sensenova.guidance import Prefix
 from omnihal.models.sensenova.inputs import (
     LARGEST_INPUT,
     SMALLEST_TO_EDIT,
@@ -18,10 +15,11 @@ from omnihal.models.sensenova.inputs import (
     fit,
     read_inputs,
 )
+from omnihal.models.sensenova.options import ImageOptions, Order, read_order
 from omnihal.models.sensenova.prompts import ROLES, Prompts, grid
 from omnihal.models.text.detokenizer import Detokenizer
 from omnihal.models.text.front_end import TextFrontEnd
-from omnihal.models.text.messages import Message, listed
+from omnihal.models.text.messages import Message
 from omnihal.runtime import checks
 from omnihal.runtime.checkpoint import Checkpoint
 from omnihal.runtime.errors import CheckpointError, InvalidRequest
@@ -29,37 +27,7 @@ from omnihal.runtime.refinement import Pass, Refinement, Thought
 from omnihal.runtime.rows import Rows
 from omnihal.runtime.settings import Limits
 
-LONGEST_SIDE, MOST_PIXELS = 8192, 4096**2
-MOST_STEPS = 1000
 MOST_THOUGHT = MOST_REPLY = 1024
-
-
-class ImageOptions(TypedDict, total=False):
-    images: Photo | Sequence[Photo] | None
-    size: tuple[int, int] | None
-    steps: int | None
-    cfg_scale: float | None
-    img_cfg_scale: float | None
-    cfg_norm: str | None
-    cfg_interval: tuple[float, float] | None
-    timestep_shift: float | None
-    think: bool | None
-    seed: int | None
-    resize_inputs: bool | None
-    previews: int | None
-
-
-_DEFAULTS: Mapping[str, Any] = {
-    "steps": 50,
-    "cfg_scale": 4.0,
-    "img_cfg_scale": 1.0,
-    "cfg_norm": "none",
-    "cfg_interval": (0.0, 1.0),
-    "timestep_shift": 3.0,
-    "think": False,
-    "resize_inputs": False,
-    "previews": 0,
-}
 
 
 class ImageFrontEnd(TextFrontEnd):
@@ -74,7 +42,7 @@ class ImageFrontEnd(TextFrontEnd):
         super().__init__(checkpoint, random_weights)
         if self._tokenizer is None:
             raise CheckpointError(f"{checkpoint.name} has neither tokenizer.json nor vocab.json")
-        self._prompts = Prompts(self._tokenizer)
+        self._prompts = Prompts(self._tokenizer, self.blueprint.vocabulary)
         self._stop_ids |= self._prompts.ids_of("<|im_end|>")
         self.size_step = self.blueprint.denoiser.vision.side
 
@@ -85,39 +53,20 @@ class ImageFrontEnd(TextFrontEnd):
         self, prompt: str, options: ImageOptions, limits: Limits | None, area: int | None = None
     ) -> Refinement:
         """Without `limits`, it checks all that needs no engine. `area` is for a picture that has no size."""
-        checks.known_options(options, ImageOptions)
-        given = {**_DEFAULTS, **{name: value for name, value in options.items() if value is not None}}
+        order = read_order(options, self.size_step)
         if not checks.text("the prompt", prompt).strip():
             raise InvalidRequest("the prompt is empty")
         check_characters("the prompt", len(prompt), (limits or self.blueprint).max_context)
-        sources, think = listed(given.get("images")), checks.flag("think", given["think"])
-        guidance, size = _guidance(given, edits=bool(sources)), self._size(given.get("size"))
-        schedule = times(
-            checks.integer("steps", given["steps"], 1, MOST_STEPS),
-            checks.number("timestep_shift", given["timestep_shift"], 0.01, 100),
-        )
-        previewed = _evenly_spaced(checks.integer("previews", given["previews"], 0), len(schedule) - 1)
-        seed = checks.integer("seed", given.get("seed", secrets.randbits(31)), -(2**63), 2**64 - 1)
-        enlarge = checks.flag("resize_inputs", given["resize_inputs"])
-
-        images = read_inputs(sources, self.size_step, SMALLEST_TO_EDIT, enlarge)
+        images = read_inputs(order.photos, self.size_step, SMALLEST_TO_EDIT, order.enlarge)
         like, area = images[0].given_size if images else (1, 1), area or LARGEST_INPUT
-        width, height = size or fit(like, self.size_step, area, area)
+        width, height = order.size or fit(like, self.size_step, area, area)
         positions = grid(height // self.size_step, width // self.size_step)
         noise = self.blueprint.noise_scale(len(positions))
-        used: dict[Prefix, int] = {}
-        steps = []
-        for index, time in enumerate(schedule[:-1]):
-            weights, norm = guidance.at(time, first=index == 0)
-            settings = StepSettings(
-                time, schedule[index + 1], noise / self.blueprint.most_noise, tuple(weights.values()), norm
-            )
-            branches = tuple(used.setdefault(prefix, len(used)) for prefix in weights)
-            steps.append(Pass(branches, settings, index + 1 in previewed))
-        prefixes = tuple(self._prefix(name, prompt, images, think) for name in used)
-        room = self._room(prefixes, len(positions), think, limits)
-        thought = self._thought(room) if think else None
-        return Refinement(prefixes, (3, height, width), seed, noise, positions, tuple(steps), thought)
+        steps, used = _passes(order, noise / self.blueprint.most_noise)
+        prefixes = tuple(self._prefix(name, prompt, images, order.think) for name in used)
+        room = self._room(prefixes, len(positions), order.think, limits)
+        thought = self._thought(room) if order.think else None
+        return Refinement(prefixes, (3, height, width), order.seed, noise, positions, steps, thought)
 
     def _chat(self, messages: Sequence[Message], bare: bool, max_context: int) -> Rows:
         roles = [checks.choice("role", message.role, ROLES) for message in messages]
@@ -161,45 +110,14 @@ class ImageFrontEnd(TextFrontEnd):
             )
         return min(context, pool - others) - lengths[0]
 
-    def _size(self, size: object) -> tuple[int, int] | None:
-        if size is None:
-            return None
-        step = self.size_step
-        width, height = (checks.integer("a side of size", side, 1) for side in _pair("size", size))
-        if max(width, height) > LONGEST_SIDE or width * height > MOST_PIXELS:
-            raise InvalidRequest(
-                f"size is {width}x{height}; the most is {LONGEST_SIDE} a side, and the area of 4096x4096"
-            )
-        if width % step or height % step:
-            near = "x".join(map(str, fit((width, height), step, 0, MOST_PIXELS)))
-            raise InvalidRequest(
-                f"size is {width}x{height}; its sides must be multiples of {step}, as {near}"
-            )
-        return width, height
 
-
-def _pair(name: str, value: object) -> Sequence[object]:
-    if not isinstance(value, list | tuple) or len(value) != 2:
-        raise InvalidRequest(f"{name} must be a pair of numbers, not {reprlib.repr(value)}")
-    return value
-
-
-def _guidance(given: Mapping[str, Any], edits: bool) -> Guidance:
-    scale, image_scale = (checks.number(name, given[name], 0, 100) for name in ("cfg_scale", "img_cfg_scale"))
-    norm = checks.choice("cfg_norm", given["cfg_norm"], NORMS)
-    low, high = (
-        checks.number("cfg_interval", end, 0, 1) for end in _pair("cfg_interval", given["cfg_interval"])
-    )
-    if low > high:
-        raise InvalidRequest(f"cfg_interval runs from {low:g} back to {high:g}; give the lower end first")
-    if edits and norm == "cfg_zero_star":
-        raise InvalidRequest("cfg_norm 'cfg_zero_star' is not for edits; choose from: none, global, channel")
-    if not edits and image_scale != 1:
-        raise InvalidRequest("img_cfg_scale weighs the images to edit, and there are none; leave it out")
-    return Guidance(scale, image_scale if edits else None, norm, (low, high))
-
-
-def _evenly_spaced(count: int, steps: int) -> set[int]:
-    """As many as there can be, of the steps before the last."""
-    count = min(count, steps - 1)
-    return {steps * number // (count + 1) for number in range(1, count + 1)}
+def _passes(order: Order, noise_level: float) -> tuple[tuple[Pass, ...], list[Prefix]]:
+    """With the prefixes that they use, which their branches count."""
+    used: dict[Prefix, int] = {}
+    passes = []
+    for number, (time, following) in enumerate(pairwise(order.times), 1):
+        weights, norm = order.guidance.at(time, first=number == 1)
+        settings = StepSettings(time, following, noise_level, tuple(weights.values()), norm)
+        branches = tuple(used.setdefault(prefix, len(used)) for prefix in weights)
+        passes.append(Pass(branches, settings, number in order.previewed))
+    return tuple(passes), list(used)

@@ -46,8 +46,8 @@ def with_images(text: str, images: Sequence[Input]) -> list[Piece]:
 
 
 class Prompts:
-    def __init__(self, tokenizer: Tokenizer) -> None:
-        self._tokenizer = tokenizer
+    def __init__(self, tokenizer: Tokenizer, vocabulary: int) -> None:
+        self._tokenizer, self._vocabulary = tokenizer, vocabulary
         # SenseNova's own system message, word for word: the checkpoints draw after these very tokens.
         self._system = (files(__package__) / "system_message.txt").read_text("utf-8").removesuffix("\n")
         spellings = {mark: tokenizer.encode_markup(mark) for mark in _MARKS}
@@ -109,13 +109,18 @@ class Prompts:
             runs.append((inputs, keys, positions + np.array([time, 0, 0]), last_visible + count))
             count, time = count + len(keys), time + int(positions[-1, 0]) + 1
         inputs, keys, positions, last_visible = map(np.concatenate, zip(*runs, strict=True))
+        if inputs.max() >= self._vocabulary:
+            raise CheckpointError("the checkpoint's tokenizer gives ids that its embedding lacks")
         return Rows(inputs, keys, positions, last_visible, blocks=blocks)
 
     def _tokenised(self, pieces: Sequence[Piece]) -> list[list[int] | Input]:
-        runs: list[list[int] | Input] = []
+        """The images, and the ids between them."""
+        ids: list[int] = []
+        runs: list[list[int] | Input] = [ids]
         for is_text, group in itertools.groupby(pieces, lambda piece: isinstance(piece, str)):
-            if is_text:
-                runs.append(self._tokenizer.encode_literal("".join(map(str, group))))
-            else:
-                runs += [piece if isinstance(piece, Input) else [int(piece)] for piece in group]
+            for piece in ["".join(map(str, group))] if is_text else group:
+                if isinstance(piece, Input):
+                    runs += [piece, ids := []]
+                else:
+                    ids += self._tokenizer.encode_literal(piece) if isinstance(piece, str) else [piece]
         return [run for run in runs if run]

@@ -30,10 +30,11 @@ def generate(
     """Answer a prompt, streaming the text to standard output."""
     from omnihal.model import Model
     from omnihal.models.families import as_writer
+    from omnihal.models.sensenova import SharedPhoto
 
     plan = load.plan(model)
     options: Any = {
-        "images": images,
+        "images": [SharedPhoto(path) for path in images or ()],
         "max_tokens": max_tokens,
         "stop": stop,
         "regex": regex,

@@ -53,8 +53,9 @@ def image(
     from omnihal.image.file import image_writer
     from omnihal.model import Model
     from omnihal.models.families import as_painter
+    from omnihal.models.sensenova import SharedPhoto
 
-    options = flags.options()
+    options = flags.options() | {"images": [SharedPhoto(path) for path in flags.images or ()]}
     with image_writer(output) as write:
         plan = load.plan(model)
         as_painter(plan.front_end).drawing(prompt, options, None)  # Its checks come before the download.

@@ -1,5 +1,6 @@
 """What the image family's front end accepts, and the prompts that it makes."""
 
+import io
 import json
 import shutil
 
@@ -11,7 +12,9 @@ from PIL import Image
 
 from omnihal import CheckpointError, InvalidRequest
 from omnihal.models.families import find_checkpoint, open_front_end
-from omnihal.models.sensenova.inputs import fit
+from omnihal.models.photos import OpenPhoto
+from omnihal.models.sensenova import inputs
+from omnihal.models.sensenova.inputs import SharedPhoto, fit
 from omnihal.models.tokenizer import load_tokenizer
 from omnihal.runtime.settings import Limits
 from tests.image_cases import TINY
@@ -94,6 +97,42 @@ def test_each_turn_keeps_its_own_images(front_end):
         front_end.request([{"role": "system", "content": "x", "images": [PHOTO]}], {}, 2048, False)
     with pytest.raises(InvalidRequest, match="token ids has no place"):
         front_end.request([1, 2], {"images": [PHOTO]}, 2048, False)
+
+
+@pytest.fixture
+def decoded(monkeypatch):
+    names, read = [], OpenPhoto.read
+    monkeypatch.setattr(OpenPhoto, "read", lambda photo: (names.append(photo.name), read(photo))[1])
+    return names
+
+
+def test_no_photo_is_decoded_until_all_have_passed_their_headers(front_end, decoded, monkeypatch):
+    monkeypatch.setattr(inputs, "MOST_GIVEN_PIXELS", 2400)
+    for images, cause in [([PHOTO] * 3, "3,600 pixels together"), ([PHOTO, Image.new("1", (201, 1))], "200")]:
+        with pytest.raises(InvalidRequest, match=cause):
+            front_end.drawing("A fox.", {"images": images}, None)
+    assert not decoded
+
+
+def test_a_shared_photo_is_decoded_once_for_each_size_that_it_is_taken_at(front_end, decoded):
+    PHOTO.save(file := io.BytesIO(), "PNG")
+    options = {"images": [SharedPhoto(file.getvalue())]}
+    first, second = (front_end.request("What?", options, 2048, False).prompt for _ in range(2))
+    assert len(decoded) == 1 and first.page_keys(16) == second.page_keys(16)
+    (pixels,) = front_end.drawing("A fox.", options, None).prefixes[0].blocks.values()
+    assert pixels.shape == (448, 608, 3)
+
+
+def test_a_page_of_a_photo_is_keyed_by_its_last_pixel_and_by_its_shape(front_end):
+    def keys(image):
+        rows = front_end.request("What?", {"images": [image]}, 2048, False).prompt
+        return set(rows.page_keys(1)[min(rows.blocks) :])
+
+    wide, tall = Image.new("RGB", (512, 256)), Image.new("RGB", (256, 512))
+    marked = wide.copy()
+    marked.putpixel((511, 255), (0, 0, 1))
+    assert keys(wide) == keys(wide.copy())
+    assert not keys(wide) & keys(marked) and not keys(wide) & keys(tall)
 
 
 def test_a_text_model_refuses_images():

@@ -4,6 +4,7 @@ import io
 import itertools
 import os
 import struct
+import tracemalloc
 import warnings
 import zlib
 
@@ -12,8 +13,7 @@ import pytest
 from PIL import Image
 
 from omnihal import InvalidRequest
-from omnihal.models import photos
-from omnihal.models.photos import read_photo
+from omnihal.models.photos import OpenPhoto, reading
 
 pytestmark = pytest.mark.filterwarnings("error")
 
@@ -29,6 +29,10 @@ def saved(image, format="PNG", **options):
     file = io.BytesIO()
     (Image.fromarray(image) if isinstance(image, np.ndarray) else image).save(file, format, **options)
     return file.getvalue()
+
+
+def read_photo(source, name):
+    return OpenPhoto(source, name).read()
 
 
 def shown(source):
@@ -216,6 +220,48 @@ def test_a_phones_200_megapixels_pass_the_header_and_more_are_refused_there():
         shown(png(20000, 20000, 8, 2, b""))
 
 
+def shared_tags(count, size):
+    """A TIFF directory with orientation 3, and then tags that all have the same `size` bytes."""
+    tags = [struct.pack("<2H2I", ORIENTATION, 3, 1, 3)]
+    tags += [struct.pack("<2H2I", 1000 + tag, 7, size, 8) for tag in range(count)]
+    return (b"II*\0" + struct.pack("<IH", 8, len(tags)) + b"".join(tags)).ljust(size + 8, b"\0")
+
+
+@pytest.mark.parametrize("format", ["JPEG", "PNG", "WEBP"])
+def test_exif_whose_tags_share_their_bytes_costs_no_memory_and_still_turns_the_photo(format):
+    data = saved(BLOCKS, format, exif=b"Exif\0\0" + shared_tags(2000, 60_000), quality=100, lossless=True)
+    shown(saved(BLOCKS, format))
+    tracemalloc.start()
+    assert_blocks(data, COLOURS[::-1, ::-1])
+    peak = tracemalloc.get_traced_memory()[1]
+    tracemalloc.stop()
+    assert peak < 2**23
+
+
+def test_a_png_with_megabytes_of_an_editors_history_is_read():
+    history = b"zTXtXML:com.adobe.xmp\0\0" + zlib.compress(bytes(2**22))
+    assert shown(png(1, 1, 8, 0, b"\0\x07", history)).tolist() == [[[7, 7, 7]]]
+
+
+def test_a_photo_is_converted_alike_in_bands(monkeypatch):
+    data = saved(np.dstack([GREYS, RAMP.T]), icc_profile=LINEAR_BGR)
+    whole = shown(data)
+    monkeypatch.setattr("omnihal.models.photos.colours._BAND_PIXELS", 16 * 3)
+    np.testing.assert_array_equal(shown(data), whole)
+
+
+def test_a_file_of_countless_parts_is_refused():
+    jpeg = saved(BLOCKS, "JPEG", progressive=True)
+    for data, cause in [
+        (jpeg[:-2] + jpeg[jpeg.rindex(b"\xff\xda") : -2] * 100 + jpeg[-2:], "over 100 progressive scans"),
+        (jpeg[:2] + b"\xff\xe5\0\2" * 10_000 + jpeg[2:], "too much metadata"),
+        (png(1, 1, 8, 0, b"\0\0", *[b"prVt"] * 200_000), "over 200,000 chunks"),
+        (shared_tags(2000, 60_000), "too much metadata|Missing dimensions"),
+    ]:
+        with pytest.raises(InvalidRequest, match=cause):
+            shown(data)
+
+
 def test_pillows_own_limit_is_neither_changed_nor_heard_from(monkeypatch):
     jpeg, tiff = saved(BLOCKS, "JPEG", quality=95), saved(BLOCKS, "TIFF")
     monkeypatch.setattr(Image, "MAX_IMAGE_PIXELS", 1000)
@@ -259,7 +305,7 @@ def test_a_truncated_file_is_refused(format):
 )
 def test_what_is_no_photo_is_refused_with_the_cause(source, cause, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    monkeypatch.setattr(photos, "MOST_BYTES", 2**20)
+    monkeypatch.setattr(reading, "MOST_BYTES", 2**20)
     os.mkfifo("pipe")
     (tmp_path / "empty.png").touch()
     (tmp_path / "large.png").write_bytes(bytes(2**20 + 1))

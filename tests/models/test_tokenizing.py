@@ -1,5 +1,7 @@
 """Chat templates, tokenizers and streamed text."""
 
+from contextlib import closing
+
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
@@ -10,6 +12,7 @@ from omnihal.models.text.chat_template import ChatTemplate
 from omnihal.models.text.detokenizer import Detokenizer
 from omnihal.models.text.stop_strings import StopStrings
 from omnihal.models.tokenizer import load_tokenizer
+from omnihal.runtime import confined
 from omnihal.runtime.checkpoint import Checkpoint
 from tests.speech_cases import CUSTOM_VOICE
 
@@ -47,6 +50,40 @@ def test_a_template_cannot_leave_its_sandbox():
     template = ChatTemplate("{{ messages.__class__.__mro__[1].__subclasses__() }}", {}, TOKENIZER)
     with pytest.raises(CheckpointError, match="unsafe"):
         template.encode([{"role": "user", "content": "Hi"}], 4096)
+
+
+@pytest.mark.parametrize(
+    "costly",
+    [
+        "{% for a in range(99999) %}{% for b in range(99999) %}{% endfor %}{% endfor %}",
+        "{{ messages[0].content * 10**9 }}",
+    ],
+    ids=["time", "memory"],
+)
+def test_a_costly_template_is_stopped_and_the_next_messages_are_rendered(monkeypatch, costly):
+    monkeypatch.setattr(confined, "MOST_SECONDS", 1)
+    source = "{% if messages[0].content == 'Boom' %}" + costly + "{% endif %}" + CHATML
+    with closing(ChatTemplate(source, {}, TOKENIZER)) as template:
+        with pytest.raises(CheckpointError, match="too much time or memory"):
+            template.encode([{"role": "user", "content": "Boom"}], 4096)
+        assert template.encode([{"role": "user", "content": "Hi"}], 4096)[-1] == END
+
+
+@pytest.mark.parametrize(
+    ("source", "cause"),
+    [
+        ("{% if %}", "does not parse"),
+        ("{{" + "(" * 5000 + "1" + ")" * 5000 + "}}", "does not parse"),
+        ("{% macro f() %}{{ f() }}{% endmacro %}{{ f() }}", "RecursionError"),
+        ("{% include 'config.json' %}", "fails"),
+        ("{{ 'a' * 3201 }}", "over 3200 characters"),
+        ("{{ '\\udc00' }}", "not valid Unicode"),
+    ],
+    ids=["syntax", "nesting", "recursion", "include", "long", "surrogate"],
+)
+def test_a_template_that_goes_wrong_says_how(source, cause):
+    with pytest.raises(InvalidRequest, match=cause):
+        ChatTemplate(source, {}, TOKENIZER).encode([], 100)
 
 
 def test_a_templates_refusal_reaches_the_caller():

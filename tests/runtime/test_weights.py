@@ -1,13 +1,17 @@
 """A checkpoint loads whole, or fails with the cause."""
 
 import json
+import os
 import shutil
+from fnmatch import fnmatch
 
 import pytest
 import torch
 from safetensors.torch import load_file, save_file
 
 import omnihal
+from omnihal.models.families import find_checkpoint, open_front_end
+from omnihal.runtime.weights import WeightLoader
 from tests.speech_cases import CUSTOM_VOICE
 
 HEAD = "talker.codec_head.weight"
@@ -70,9 +74,85 @@ def test_a_shard_cannot_lie_outside_the_folder(folder):
     refused(folder, "outside its folder")
 
 
+@pytest.mark.parametrize("file", ["config.json", "merges.txt", "model.safetensors"])
+def test_a_file_that_was_never_fetched_says_how_to_get_it(folder, file):
+    (folder / file).write_text("version https://git-lfs.github.com/spec/v1\noid sha256:00\nsize 9\n")
+    refused(folder, f"^{file} of .* Git LFS pointer; run git lfs pull")
+    (folder / file).unlink()
+    (folder / file).symlink_to("../../blobs/00")
+    refused(folder, f"^{file} of .* is a broken link")
+
+
+def test_a_pickle_is_refused_under_any_name_and_never_run(folder, tmp_path):
+    class Trap:
+        def __reduce__(self):
+            return os.mkdir, (str(tmp_path / "ran"),)
+
+    torch.save({HEAD: Trap()}, folder / "model.safetensors")
+    refused(folder, "model.safetensors of .* is a pickle")
+    (folder / "model.safetensors").rename(folder / "pytorch_model.bin")
+    refused(folder, "only safetensors")
+    index = {"weight_map": {HEAD: "pytorch_model.bin"}}
+    (folder / "model.safetensors.index.json").write_text(json.dumps(index))
+    refused(folder, "'pytorch_model.bin'; only safetensors")
+    assert not (tmp_path / "ran").exists()
+
+
+def test_no_pickle_or_code_is_downloaded_and_a_cache_of_links_loads_without_its_auto_map(
+    folder, tmp_path, monkeypatch
+):
+    config = json.loads((folder / "config.json").read_text()) | {"auto_map": {"AutoModel": "remote.Model"}}
+    (folder / "config.json").write_text(json.dumps(config))
+    for name in ("remote.py", "pytorch_model.bin", "speech_tokenizer/model.pt"):
+        (folder / name).write_text("raise SystemExit")
+    snapshot = tmp_path / "snapshot"
+
+    def download(repository, allow_patterns, **options):
+        for file in folder.rglob("*.*"):
+            name = file.relative_to(folder)
+            if any(fnmatch(str(name), each) for each in allow_patterns) and not (snapshot / name).exists():
+                (snapshot / name).parent.mkdir(exist_ok=True)
+                (snapshot / name).symlink_to(file)
+        return snapshot
+
+    monkeypatch.setattr("huggingface_hub.snapshot_download", download)
+    omnihal.load("owner/name", device="cpu").close()
+    assert {file.suffix for file in snapshot.rglob("*.*")} == {".json", ".txt", ".safetensors"}
+
+
+@pytest.mark.parametrize(
+    ("text", "cause"),
+    [("[" * 100_000, "nests too deeply"), ("9" * 5000, "digits"), (" " * (2**24 + 1), "is over 16 MiB")],
+    ids=["deep", "long number", "large"],
+)
+def test_costly_json_is_refused(folder, text, cause):
+    (folder / "config.json").write_text(text)
+    refused(folder, cause)
+
+
+@pytest.mark.parametrize(
+    ("key", "value"),
+    [("num_hidden_layers", 1025), ("num_attention_heads", 2**30), ("rope_theta", 0), ("rope_theta", 10**400)],
+    ids=["layers", "heads", "zero", "no float"],
+)
+def test_an_absurd_size_is_refused_by_name(folder, key, value):
+    config = json.loads((folder / "config.json").read_text())
+    config["talker_config"][key] = value
+    (folder / "config.json").write_text(json.dumps(config))
+    refused(folder, f"talker_config.{key} = ")
+
+
+def test_weights_that_outgrow_the_device_are_refused_before_any_is_made():
+    checkpoint = find_checkpoint("tiny-image", True)
+    loader = WeightLoader(checkpoint, torch.float32, torch.device("cpu"), True, pytest.fail, memory=2**19)
+    with pytest.raises(omnihal.InvalidRequest, match=r"the weights need at least .* set dtype to bfloat16"):
+        open_front_end(checkpoint, True).blueprint.build(loader, None, 1)
+
+
 def test_text_files_as_windows_saves_them_load(folder):
-    for file in ("config.json", "merges.txt", "tokenizer_config.json"):
-        (folder / file).write_bytes(b"\xef\xbb\xbf" + (folder / file).read_bytes().replace(b"\n", b"\r\n"))
+    encodings = {"config.json": "utf-16", "merges.txt": "utf-8-sig", "tokenizer_config.json": "utf-8-sig"}
+    for file, encoding in encodings.items():
+        (folder / file).write_text((folder / file).read_text("utf-8"), encoding, newline="\r\n")
     codes = []
     for path in (folder, CUSTOM_VOICE):
         with omnihal.load(path, device="cpu") as model:
