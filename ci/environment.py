@@ -53,7 +53,8 @@ class Environment:
         `--system-site-packages` would reach the base interpreter's packages, and miss an active venv's.
         """
         own = Path(self.evaluate("sysconfig", "sysconfig.get_path('purelib')"))
-        lines = [f"import site; site.addsitedir({folder!a})\n" for folder in folders]
+        # pip hides only plain lines from a build, which must not see the lender's old setuptools.
+        lines = [f"{folder}\nimport site; site.addsitedir({folder!a})\n" for folder in folders]
         (own / "borrowed.pth").write_text("".join(lines))
 
 

@@ -1,4 +1,5 @@
 import subprocess
+import sys
 import venv
 from pathlib import Path
 
@@ -29,6 +30,23 @@ def test_the_torch_and_triton_of_an_active_venv_are_used(tmp_path):
 
     assert "pip install" not in output
     assert made.evaluate("torch, triton", "torch.__version__, triton.__version__") == "2.7.1+vendor 3.2.0"
+
+
+def test_an_isolated_build_does_not_see_the_borrowed_packages(tmp_path):
+    made, lender, project = bare_environment(tmp_path / "made"), tmp_path / "lender", tmp_path / "project"
+    lender.mkdir()
+    project.mkdir()
+    (lender / "old_setuptools.py").touch()
+    made.borrow([str(lender)])
+    assert made.has("old_setuptools")
+    (project / "pyproject.toml").write_text(
+        "[build-system]\nrequires = []\nbuild-backend = 'backend'\nbackend-path = ['.']"
+    )
+    (project / "backend.py").write_text(
+        "import importlib.util as util; exit(f'sees it: {bool(util.find_spec(\"old_setuptools\"))}')"
+    )
+    command = [sys.executable, "-m", "pip", "--python", made.python, "install", "--no-index", project]
+    assert "sees it: False" in subprocess.run(command, capture_output=True, text=True).stderr
 
 
 def test_pip_is_never_asked_for_torch():
