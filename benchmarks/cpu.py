@@ -4,21 +4,16 @@ The peers are transformers, llama-cpp-python with gguf, and qwen-tts-hf. Build l
 the features that it reports must include the processor's vector instructions.
 """
 
-import importlib.util
 import json
-import multiprocessing
-import os
 import random
 import statistics
-import sys
 import tempfile
 import time
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack
-from dataclasses import asdict, dataclass, field
+from dataclasses import asdict
 from functools import partial
 from importlib import metadata
-from multiprocessing.connection import Connection
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -28,37 +23,15 @@ import typer
 from typer import Option
 
 import omnihal
+from benchmarks.race import Entrant, Figures, Started, run_race
 from benchmarks.speech_peer import official_model
-from benchmarks.workload import SPEECH_TOKENS
+from omnihal.bench.workload import SPEECH_TOKENS
 from omnihal.platforms import open_platform
 
 TEXT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 SPEECH_MODEL = "Qwen/Qwen3-TTS-12Hz-0.6B-CustomVoice"
 PROMPT_TOKENS, TEXT_STEPS = 32, 64
 FRAMES, FRAME_SAMPLES = 16, 1920
-
-Timer = Callable[[], float]
-"""Does the work once, and gives its outputs a second."""
-
-
-Started = tuple[Timer, str]
-"""With a note on what runs."""
-
-
-@dataclass(frozen=True)
-class Entrant:
-    name: str
-    start: Callable[[ExitStack], Started]
-    needs: tuple[str, ...] = ()
-
-
-@dataclass
-class Figures:
-    work: str
-    name: str
-    note: str
-    rates: list[float] = field(default_factory=list)
-    """Empty for an entrant that is not installed."""
 
 
 def _prompt() -> list[int]:
@@ -220,69 +193,6 @@ _WORKS: dict[str, tuple[Any, ...]] = {
 }
 
 
-def _compete(entrant: Entrant, threads: int, link: Connection, log: Path) -> None:
-    """A process each: several OpenMP teams in one would make all of them sleep between steps."""
-    with log.open("wb") as file:  # Peers print as they load, from C too.
-        for descriptor in (1, 2):
-            os.dup2(file.fileno(), descriptor)
-    torch.set_num_threads(threads)
-    with ExitStack() as stack:
-        timer, note = entrant.start(stack)
-        timer()
-        link.send(note)
-        while link.recv():
-            link.send(timer())
-
-
-class _Runner:
-    """An entrant's process. What it prints is shown only if it fails."""
-
-    def __init__(self, entrant: Entrant, threads: int, log: Path) -> None:
-        context = multiprocessing.get_context("spawn")
-        self._name, self._log, (self._link, theirs) = entrant.name, log, context.Pipe()
-        log.touch()
-        with theirs:
-            self._process = context.Process(
-                target=_compete, args=(entrant, threads, theirs, log), daemon=True
-            )
-            self._process.start()
-        self.note: str = self._answer()
-
-    def rate(self) -> float:
-        self._link.send(True)
-        return self._answer()
-
-    def stop(self) -> None:
-        self._link.send(False)
-        self._process.join()
-
-    def _answer(self) -> Any:
-        try:
-            return self._link.recv()
-        except EOFError:
-            self._process.join()
-            printed = self._log.read_text(errors="replace")
-            sys.exit(f"{printed}{self._name} failed with exit status {self._process.exitcode}")
-
-
-def _race(title: str, *entrants: Entrant, threads: int, repeats: int) -> list[Figures]:
-    """Each warms up as it starts. Then every round runs each once."""
-    race, running = [], []
-    with tempfile.TemporaryDirectory() as logs:
-        for entrant in entrants:
-            if absent := [module for module in entrant.needs if importlib.util.find_spec(module) is None]:
-                race.append(Figures(title, entrant.name, f"not installed: {', '.join(absent)}"))
-                continue
-            runner = _Runner(entrant, threads, Path(logs) / entrant.name)
-            race.append(Figures(title, entrant.name, runner.note))
-            running.append((race[-1], runner))
-        for figures, runner in running * repeats:
-            figures.rates.append(runner.rate())
-        for _, runner in running:
-            runner.stop()
-    return race
-
-
 def _rows(race: list[Figures]) -> Iterator[str]:
     ours = statistics.median(race[0].rates)
     for entrant in race:
@@ -302,7 +212,8 @@ def main(
     """Time omnihal and its peers on the CPU, and print a Markdown table."""
     if only is not None and only not in _WORKS:
         raise typer.BadParameter(f"choose from: {', '.join(_WORKS)}", param_hint="--only")
-    races = [_race(*_WORKS[work], threads=threads, repeats=repeats) for work in ([only] if only else _WORKS)]
+    works = [_WORKS[only]] if only else _WORKS.values()
+    races = [run_race(title, entrants, threads, repeats) for title, *entrants in works]
     hardware = open_platform("cpu").info.hardware
     if as_json:
         entrants = [asdict(entrant) for race in races for entrant in race]

@@ -12,7 +12,6 @@ from numpy.typing import NDArray
 
 from benchmarks.ours import Loaded, load, take_turn
 from benchmarks.turn import Turn
-from benchmarks.workload import REPEATS
 from omnihal.bench.pictures import (
     THOUGHT_TOKENS,
     Drawing,
@@ -20,6 +19,7 @@ from omnihal.bench.pictures import (
     prefill_operations,
     time_stages,
 )
+from omnihal.bench.workload import REPEATS
 from omnihal.models.families import as_painter
 from omnihal.runtime.refinement import Refinement
 

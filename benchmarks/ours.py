@@ -7,12 +7,12 @@ from functools import partial
 from typing import Any
 
 from benchmarks.turn import Turn
-from benchmarks.workload import FIRST_REPEATS, REPEATS, SPEECH_TOKENS, STEPS, TEXT_TOKENS
 from omnihal.bench.arithmetic import operations, product_rate
 from omnihal.bench.bandwidth import read_bandwidth
 from omnihal.bench.benchmark import samples_per_second, time_first_output, time_step
 from omnihal.bench.requests import RequestMaker
 from omnihal.bench.subject import plan_for_timing
+from omnihal.bench.workload import REPEATS, SPEECH_TOKENS, STEPS, TEXT_TOKENS
 from omnihal.models.families import FrontEnd, as_writer
 from omnihal.platforms import open_platform
 from omnihal.platforms.ops.selection import dtype_name
@@ -43,7 +43,7 @@ class Loaded:
         return {"ms": seconds * 1e3, "bytes": read, "outputs": batch}
 
     def first_output(self, tokens: int, repeats: int) -> Figure:
-        seconds = time_first_output(self.client, self._maker(tokens), repeats * FIRST_REPEATS // REPEATS)
+        seconds = time_first_output(self.client, self._maker(tokens), repeats)
         return {"ms": seconds * 1e3}
 
     def prefill(self, tokens: int, repeats: int) -> Figure:

@@ -12,9 +12,9 @@ from contextlib import contextmanager
 from dataclasses import asdict, replace
 
 from benchmarks.turn import Turn
-from benchmarks.workload import SPEECH_TOKENS
 from omnihal.bench.load import run_load
 from omnihal.bench.traffic import arrivals
+from omnihal.bench.workload import SPEECH_TOKENS
 from omnihal.cli.bench_server import TrafficFlags
 
 SECONDS_AT_RATE = {10: 10.0, 40: 8.0, 5: 8.0, 20: 6.0, 60: 4.0}

@@ -12,7 +12,7 @@ import numpy as np
 import torch
 
 from benchmarks.turn import Turn
-from benchmarks.workload import FIRST_REPEATS, REPEATS, SPEECH_TOKENS, STEPS
+from omnihal.bench.workload import FIRST_OUTPUTS, REPEATS, SPEECH_TOKENS, STEPS
 from omnihal.models.families import BUILT_IN_SIZES, built_in_size
 
 _FRAME_SAMPLES = 1920
@@ -34,7 +34,7 @@ def speak(turn: Turn, model: str) -> None:
         _stream(peer, frames, chunk)
     turn.wait()
     frame = statistics.median(_stream(peer, STEPS, 8)[1] for _ in range(REPEATS))
-    first = statistics.median(_stream(peer, 1, 1)[0] for _ in range(FIRST_REPEATS))
+    first = statistics.median(_stream(peer, 1, 1)[0] for _ in range(FIRST_OUTPUTS * REPEATS))
     turn.record(frame={"ms": frame}, first_audio={"ms": first}, versions=versions)
 
 

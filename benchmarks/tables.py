@@ -8,7 +8,7 @@ NARI_P95_MS = {1: 27, 10: 34, 12: 62, 20: 77}
 TARGET_P95_MS = {10: 20, 40: 40}
 
 _FASTER, _LOOP = "faster-qwen3-tts", "compiled transformers"
-_EARLIER = "official code, in another run"
+_OFFICIAL = "official code, in another run"
 # The work, our figure, the peer's name, its figure, and the target in ms. A figure is `part/name`.
 _ROWS: Sequence[tuple[str, str, str, str | float | None, float | None]] = (
     ("Qwen3-TTS 1.7B, a frame", "speech-1.7B/frame", _FASTER, "peer-speech-1.7B/frame", 2.9),
@@ -19,9 +19,9 @@ _ROWS: Sequence[tuple[str, str, str, str | float | None, float | None]] = (
     ("Qwen3-0.6B, a step at batch 32", "text-0.6B/step_32", _LOOP, "peer-text-0.6B-32/step", 1.6),
     ("Qwen3-8B, a step at batch 1", "text-8B/step_1", _LOOP, "peer-text-8B-1/step", 5.5),
     ("Qwen3-8B, a step at batch 32", "text-8B/step_32", _LOOP, "peer-text-8B-32/step", 7),
-    ("SenseNova 1024x1024, 8 steps", "image/picture", _EARLIER, 1240, 300),
-    ("SenseNova 1024x1024, 50 guided steps", "image/guided", _EARLIER, 13_800, 3300),
-    ("SenseNova, a token of thought", "image/think", _EARLIER, 108, 6.3),
+    ("SenseNova 1024x1024, 8 steps", "image/picture", _OFFICIAL, 1240, 300),
+    ("SenseNova 1024x1024, 50 guided steps", "image/guided", _OFFICIAL, 13_800, 3300),
+    ("SenseNova, a token of thought", "image/think", _OFFICIAL, 108, 6.3),
     ("Qwen3-TTS 1.7B, ready to serve", "server/ready", "", None, 20_000),
 )
 # What grows, the usual figure, the large one, and the measure of their work.

@@ -9,7 +9,7 @@ import transformers
 from torch import Tensor
 
 from benchmarks.turn import Turn
-from benchmarks.workload import REPEATS, STEPS, TEXT_TOKENS
+from omnihal.bench.workload import REPEATS, STEPS, TEXT_TOKENS
 from omnihal.models.families import BUILT_IN_SIZES, built_in_size
 
 _CACHE_TOKENS = 192  # The prompt and the steps, in whole tiles of its attention.

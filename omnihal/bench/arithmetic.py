@@ -1,9 +1,10 @@
 """How fast a device multiplies matrices, and how much of that a transformer needs."""
 
-import time
+from functools import partial
 
 import torch
 
+from omnihal.bench.timing import best_seconds
 from omnihal.models.transformer import TransformerConfig
 from omnihal.platforms import Platform, WorkerSettings
 from omnihal.platforms.ops.random_tensors import RandomTensors
@@ -17,14 +18,8 @@ def product_rate(platform: Platform, dtype: torch.dtype) -> float:
     best = 0.0
     with platform.configure_worker(0, WorkerSettings(dtype)), platform.execution_mode():
         for side in SIDES:
-            matrix, seconds = RandomTensors(platform.device, 0).normal((side, side), dtype), float("inf")
-            for _ in range(3):
-                platform.synchronize()
-                start = time.perf_counter()
-                for _ in range(3):
-                    torch.nn.functional.linear(matrix, matrix)
-                platform.synchronize()
-                seconds = min(seconds, (time.perf_counter() - start) / 3)
+            matrix = RandomTensors(platform.device, 0).normal((side, side), dtype)
+            seconds = best_seconds(platform, partial(torch.nn.functional.linear, matrix, matrix))
             best = max(best, 2 * side**3 / seconds)
             if seconds > LONG_ENOUGH:
                 break

@@ -9,11 +9,14 @@ from dataclasses import dataclass, replace
 from omnihal.bench.bandwidth import read_bandwidth
 from omnihal.bench.requests import RequestMaker
 from omnihal.bench.subject import Subject, describe_subject
+from omnihal.bench.workload import FIRST_OUTPUTS
 from omnihal.models.qwen3_tts import SpeechFrontEnd
 from omnihal.plan import Plan
 from omnihal.platforms import open_platform
 from omnihal.runtime.client import Client
+from omnihal.runtime.errors import InvalidRequest
 from omnihal.runtime.messages import Output, Request, Stats
+from omnihal.runtime.settings import Limits
 
 
 @dataclass(frozen=True)
@@ -52,12 +55,13 @@ def run_benchmark(model: str, plan: Plan, workload: Workload, show: Callable[[st
     with closing(plan.start()) as client:
         ready, steps, repeats = client.ready, workload.steps, workload.repeats
         make = RequestMaker(front_end, workload.prompt_tokens, ready.limits.max_context)
+        _require_room(make(steps + 1), max(workload.batches), ready.limits)
         bandwidth = read_bandwidth(open_platform(settings.device, settings.simulate))
         floor = front_end.blueprint.weights_per_step * ready.dtype.itemsize / bandwidth
         floor /= settings.tensor_parallel
         rate = front_end.blueprint.codec.sample_rate if isinstance(front_end, SpeechFrontEnd) else None
         show("Timing the first output")
-        first = time_first_output(client, make, 3 * repeats)
+        first = time_first_output(client, make, repeats)
         rows = []
         for batch in workload.batches:
             show(f"Timing batch {batch}")
@@ -75,6 +79,16 @@ def run_benchmark(model: str, plan: Plan, workload: Workload, show: Callable[[st
         )
 
 
+def _require_room(request: Request, batch: int, limits: Limits) -> None:
+    """Requests that wait for pages would be timed as a batch that never ran."""
+    pages = batch * -(-(len(request.prompt) + request.max_outputs) // limits.page_size)
+    if pages > limits.pages:
+        raise InvalidRequest(
+            f"a batch of {batch} does not fit the KV pool of {limits.pages * limits.page_size} tokens; "
+            f"pass --kv-tokens {pages * limits.page_size}"
+        )
+
+
 def time_first_output(client: Client, make: RequestMaker, repeats: int) -> float:
     """Seconds from the text, through the front end, to the first output in the caller's hands."""
 
@@ -85,7 +99,7 @@ def time_first_output(client: Client, make: RequestMaker, repeats: int) -> float
             next(outputs)
             return time.perf_counter() - begun
 
-    return _median(measure, repeats)
+    return _median(measure, FIRST_OUTPUTS * repeats)
 
 
 def time_step(client: Client, make: RequestMaker, batch: int, steps: int, repeats: int) -> float:

@@ -40,7 +40,7 @@ class Caller:
             async with aclosing(await self.client.send(request, stream=True)) as response:
                 status = response.status_code
                 if not response.is_success:
-                    return f"{status}: {replies.error_message(await response.aread())}"
+                    return f"{status}: {replies.error_message(await replies.whole_body(response))}"
                 rate = body.get("sample_rate", SAMPLE_RATE)
                 amounts = replies.audio_seconds(response, rate) if self.speech else replies.tokens(response)
                 async for amount in amounts:
@@ -55,7 +55,7 @@ class Caller:
             problem = str(error)
         except (httpx.HTTPError, OSError) as error:
             problem = describe(error)
-        except (ValueError, TypeError, LookupError, AttributeError, ArithmeticError) as error:
+        except (ValueError, TypeError, LookupError, AttributeError, ArithmeticError, RecursionError) as error:
             problem = f"the reply is malformed ({type(error).__name__})"
         return Trace(due, tuple(outputs), time.perf_counter() - start, status, problem)
 

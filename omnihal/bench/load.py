@@ -4,6 +4,7 @@ Nothing here imports torch. omnihal's errors do, so they are named only where th
 """
 
 import asyncio
+import json
 import ssl
 import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -17,7 +18,7 @@ import omnihal
 from omnihal.bench import traffic
 from omnihal.bench.caller import Caller, describe
 from omnihal.bench.figures import Row, summarise
-from omnihal.bench.replies import error_message
+from omnihal.bench.replies import BadReply, error_message, whole_body
 
 MAX_REQUESTS = 1_000_000
 _TICK = 0.01
@@ -131,14 +132,22 @@ async def _find_route(client: httpx.AsyncClient, load: Load, text: str) -> Calle
 
 async def _listed(client: httpx.AsyncClient, path: str, key: str, timeout: float) -> list[str] | None:
     """The names that a listing gives, as strings or as records. None if the server has no such listing."""
+
+    async def fetch() -> tuple[int, bytes]:
+        async with client.stream("GET", path) as response:
+            return response.status_code, await whole_body(response)
+
     try:
-        response = await client.get(path, timeout=timeout)
+        status, body = await asyncio.wait_for(fetch(), timeout)
     except httpx.HTTPError as error:
         raise omnihal.InvalidRequest(f"no server answers at --url ({describe(error)})") from None
-    if response.status_code == 401:
-        raise omnihal.InvalidRequest(f"check --api-key (401: {error_message(response.content)})")
-    with suppress(ValueError, LookupError, TypeError):
-        return [each if isinstance(each, str) else each["id"] for each in response.json()[key]]
+    except (asyncio.TimeoutError, BadReply) as error:
+        cause = str(error) or f"not finished after {timeout:g} s"
+        raise omnihal.InvalidRequest(f"cannot read /v1/{path} at --url: {cause}") from None
+    if status == 401:
+        raise omnihal.InvalidRequest(f"check --api-key (401: {error_message(body)})")
+    with suppress(ValueError, LookupError, TypeError, RecursionError):
+        return [each if isinstance(each, str) else each["id"] for each in json.loads(body)[key]]
     return None
 
 

@@ -10,10 +10,26 @@ import httpx
 
 _UNCOMPRESSED = {"", "audio/pcm", "audio/l16", "audio/raw", "application/octet-stream", "text/event-stream"}
 _UNCOMPRESSED |= {"audio/wav", "audio/x-wav", "audio/wave"}
+MOST_HELD = 64 * 2**20
+"""Bytes of what must be held whole: an event, a listing, an error's body or a wav's header."""
+_LONGEST_MESSAGE = 300
 
 
 class BadReply(Exception):
     """The reply reports a failure, stops early, or is not what the route should give."""
+
+
+async def whole_body(response: httpx.Response) -> bytes:
+    body = bytearray()
+    async for piece in response.aiter_bytes():
+        _hold(body, piece, "a body")
+    return bytes(body)
+
+
+def _hold(held: bytearray, piece: bytes, what: str) -> None:
+    held += piece
+    if len(held) > MOST_HELD:
+        raise BadReply(f"the reply has {what} of more than {MOST_HELD // 2**20} MiB")
 
 
 def error_message(body: bytes) -> str:
@@ -24,9 +40,10 @@ def error_message(body: bytes) -> str:
         for key in ("error", "detail", "message"):
             if isinstance(found, dict):
                 found = found.get(key) or found
-    except ValueError:
+    except (ValueError, RecursionError):
         pass
-    return "".join(filter(str.isprintable, " ".join(str(found).split())))[:300]
+    words = str(found)[: 100 * _LONGEST_MESSAGE].split()
+    return "".join(filter(str.isprintable, " ".join(words)))[:_LONGEST_MESSAGE]
 
 
 async def audio_seconds(response: httpx.Response, sample_rate: int) -> AsyncIterator[float]:
@@ -65,14 +82,17 @@ def _media_type(response: httpx.Response) -> str:
 
 
 async def _events(response: httpx.Response) -> AsyncIterator[dict[str, Any]]:
-    pending = b""
+    pending = bytearray()
     async for piece in response.aiter_bytes():  # `aiter_lines` would also split at U+2028 within the JSON.
-        *lines, pending = (pending + piece).split(b"\n")
+        _hold(pending, piece, "an event")
+        if b"\n" not in piece:
+            continue
+        *lines, pending = pending.split(b"\n")
         for line in lines:
             if line.startswith(b"data:") and (data := line[5:].strip()) not in (b"", b"[DONE]"):
                 event = json.loads(data)
                 if event.get("error"):
-                    raise BadReply(f"error in mid-stream: {error_message(data)}")
+                    raise BadReply(f"error in mid-stream: {error_message(bytes(data))}")
                 yield event
 
 
@@ -91,27 +111,28 @@ class _Meter:
 
     def __init__(self, sample_rate: int) -> None:
         self._sample_rate, self._sample_bytes = sample_rate, 2
-        self._head: bytes | None = b""
-        self._spare = 0
+        self._head: bytearray | None = bytearray()
+        self._next_chunk, self._spare = 12, 0
 
     def add(self, piece: bytes) -> float:
         if self._head is not None:
-            self._head += piece
+            _hold(self._head, piece, "a wav header")
             if (start := self._samples_start(self._head)) is None:
                 return 0
-            piece, self._head = self._head[start:], None
+            piece, self._head = bytes(self._head[start:]), None
         samples, self._spare = divmod(self._spare + len(piece), self._sample_bytes)
         return samples / self._sample_rate
 
-    def _samples_start(self, head: bytes) -> int | None:
+    def _samples_start(self, head: bytearray) -> int | None:
         if not b"RIFF".startswith(head[:4]):
             return 0
-        at = 12
-        while at + 8 <= len(head):
+        while (at := self._next_chunk) + 8 <= len(head):
             name, size = struct.unpack_from("<4sI", head, at)
             if name == b"data":
                 return at + 8
-            if name == b"fmt " and at + 24 <= len(head):
+            if name == b"fmt ":
+                if at + 24 > len(head):
+                    return None
                 self._sample_rate, _, self._sample_bytes = struct.unpack_from("<IIH", head, at + 12)
-            at += 8 + size + size % 2
+            self._next_chunk += 8 + size + size % 2
         return None

@@ -3,6 +3,7 @@
 import random
 import string
 
+from omnihal.bench.workload import SPEECH_TOKENS, TEXT_TOKENS
 from omnihal.models.families import FrontEnd
 from omnihal.models.qwen3_tts import SpeechOptions
 from omnihal.models.text import TextFrontEnd
@@ -19,14 +20,15 @@ class RequestMaker:
         """Text is greedy; speech has the checkpoint's default sampling."""
         front_end, context = self._front_end, self._max_context
         if isinstance(front_end, TextFrontEnd):
-            ids = self._random.choices(range(front_end.blueprint.vocabulary), k=self._prompt_tokens or 128)
+            ids = self._random.choices(
+                range(front_end.blueprint.vocabulary), k=self._prompt_tokens or TEXT_TOKENS
+            )
             request = front_end.request(
                 ids, {"max_tokens": outputs, "ignore_eos": True, "temperature": 0}, context, streamed
             )
         else:
-            digits = "".join(
-                self._random.choices(string.digits, k=self._prompt_tokens or 30)
-            )  # A token each.
+            count = self._prompt_tokens or SPEECH_TOKENS
+            digits = "".join(self._random.choices(string.digits, k=count))  # A token each.
             options: SpeechOptions = {"max_frames": outputs, "ignore_eos": True}
             if encoder := front_end.blueprint.encoder:
                 options["speaker_embedding"] = [0.1] * encoder.width

@@ -5,8 +5,9 @@ from collections.abc import Iterable, Iterator
 from dataclasses import asdict, fields
 from typing import TYPE_CHECKING, Annotated
 
-import typer
+from typer import Argument, BadParameter, Option
 
+from omnihal.bench.workload import REPEATS, SPEECH_TOKENS, STEPS, TEXT_TOKENS
 from omnihal.cli.bench_pictures import PictureFlags, picture_lines
 from omnihal.cli.bench_server import TrafficFlags, print_report
 from omnihal.cli.flags import JsonFlag, LoadFlags
@@ -22,34 +23,30 @@ _MODEL_HELP = (
     "SenseNova-U1.5-8B-MoT, SenseNova-U1-8B-MoT, tiny-speech, tiny-cloning, tiny-text, tiny-image. "
     "With --url, the served name (the first listed)."
 )
-_STEPS, _REPEATS = 60, 3
+_STEPS_HELP = f"Tokens or frames to time ({STEPS}), or a picture's steps (8)."
+_PROMPT_HELP = f"{TEXT_TOKENS} for text, {SPEECH_TOKENS} for speech, 340 for a picture."
 
 
 def bench(
     picture: PictureFlags,
     traffic: TrafficFlags,
     load: LoadFlags,
-    model: Annotated[str | None, typer.Argument(help=_MODEL_HELP)] = None,
-    batch: Annotated[list[int] | None, typer.Option(min=1, help="Requests at once. Repeatable.")] = None,
-    steps: Annotated[
-        int | None,
-        typer.Option(min=1, help=f"Tokens or frames to time ({_STEPS}), or a picture's steps (8)."),
-    ] = None,
-    prompt_tokens: Annotated[
-        int | None, typer.Option(min=1, help="128 for text, 30 for speech, 340 for a picture.")
-    ] = None,
-    repeats: Annotated[int, typer.Option(min=1, help="Runs that each median is taken from.")] = _REPEATS,
+    model: Annotated[str | None, Argument(help=_MODEL_HELP)] = None,
+    batch: Annotated[list[int] | None, Option(min=1, max=1024, help="Requests at once. Repeatable.")] = None,
+    steps: Annotated[int | None, Option(min=1, max=10**6, help=_STEPS_HELP)] = None,
+    prompt_tokens: Annotated[int | None, Option(min=1, max=10**6, help=_PROMPT_HELP)] = None,
+    repeats: Annotated[int, Option(min=1, max=1000, help="Runs that each median is taken from.")] = REPEATS,
     as_json: JsonFlag = False,
 ) -> None:
     """Measure latency and throughput: of the engine against the hardware's floor, or of a server."""
     if traffic.url is not None:
-        own = {"batch": batch, "steps": steps, "prompt_tokens": prompt_tokens, "repeats": repeats != _REPEATS}
+        own = {"batch": batch, "steps": steps, "prompt_tokens": prompt_tokens, "repeats": repeats != REPEATS}
         _refuse([*_changed(load), *_changed(picture), *filter(own.get, own)], "does not apply with --url")
         _bench_server(traffic, model, as_json)
         return
     _refuse(_changed(traffic), "needs --url")
     if model is None:
-        raise typer.BadParameter("name a model, or a server with --url", param_hint="MODEL")
+        raise BadParameter("name a model, or a server with --url", param_hint="MODEL")
 
     from omnihal.bench.benchmark import Workload, run_benchmark
     from omnihal.bench.pictures import run_picture_benchmark
@@ -65,7 +62,7 @@ def bench(
         return
     _refuse(_changed(picture), "needs an image model")
     with progress() as show:
-        workload = Workload(tuple(batch or [1]), steps or _STEPS, prompt_tokens, repeats)
+        workload = Workload(tuple(batch or [1]), steps or STEPS, prompt_tokens, repeats)
         result = run_benchmark(model, plan, workload, show)
     _print(result, _lines(result), as_json)
 
@@ -76,7 +73,7 @@ def _changed(flags: LoadFlags | PictureFlags | TrafficFlags) -> list[str]:
 
 def _refuse(names: list[str], reason: str) -> None:
     if names:
-        raise typer.BadParameter(f"it {reason}", param_hint="--" + names[0].replace("_", "-"))
+        raise BadParameter(f"it {reason}", param_hint="--" + names[0].replace("_", "-"))
 
 
 def _bench_server(traffic: TrafficFlags, model: str | None, as_json: bool) -> None:

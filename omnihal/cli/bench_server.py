@@ -1,7 +1,6 @@
 """`omnihal bench --url`: its flags and its table."""
 
 import json
-import math
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Annotated, Any
 
@@ -13,6 +12,7 @@ if TYPE_CHECKING:
 
 _REQUESTS = 100
 _CAUSES_SHOWN = 5
+_DEEPEST_JSON = 64
 
 
 @dataclass(frozen=True)
@@ -34,8 +34,8 @@ class TrafficFlags:
         rates = tuple(self.rate or [1.0])
         numbers = [("--rate", rate) for rate in rates]
         for flag, value in [*numbers, ("--duration", self.duration), ("--timeout", self.timeout)]:
-            if value is not None and not 0 < value < math.inf:
-                raise BadParameter(f"{value:g} is not a number above 0", param_hint=flag)
+            if value is not None and not 0.001 <= value <= 10**6:
+                raise BadParameter(f"{value:g} is not from 0.001 to 1,000,000", param_hint=flag)
         if self.route not in (None, "speech", "chat"):
             raise BadParameter("choose speech or chat", param_hint="--route")
         if self.route == "chat" and self.voice:
@@ -60,12 +60,22 @@ class TrafficFlags:
 def _json_object(text: str) -> dict[str, Any]:
     try:
         value = json.loads(text)
-        json.dumps(value, allow_nan=False)
+        json.dumps(value, allow_nan=False, ensure_ascii=False).encode()  # As it will be sent.
+        too_deep = _depth(value) > _DEEPEST_JSON
     except ValueError:
-        value = None
+        value, too_deep = None, False
+    except RecursionError:
+        too_deep = True
+    if too_deep:
+        raise BadParameter(f"it nests more than {_DEEPEST_JSON} levels", param_hint="--extra")
     if not isinstance(value, dict):
         raise BadParameter("give a JSON object, such as '{\"max_frames\": 60}'", param_hint="--extra")
     return value
+
+
+def _depth(value: object) -> int:
+    items = list(value.values()) if isinstance(value, dict) else value
+    return 1 + max(map(_depth, items), default=0) if isinstance(items, list) else 0
 
 
 def print_report(report: "Report") -> None:

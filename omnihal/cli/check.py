@@ -21,7 +21,7 @@ def check(
     expected_failures: Annotated[Path | None, typer.Option(help=_EXPECTED_HELP)] = None,
     as_json: JsonFlag = False,
     junit: Annotated[Path | None, typer.Option(help="Also write JUnit XML to this file.")] = None,
-    timeout: Annotated[int, typer.Option(min=1, help="Seconds after which a row counts as hung.")] = 300,
+    timeout: Annotated[int, typer.Option(min=1, max=10**6, help="Seconds until a row is hung.")] = 300,
     jobs: Annotated[int | None, typer.Option(min=1, max=64, help=_JOBS_HELP)] = None,
 ) -> None:
     """Run the conformance kit. The exit status is 0 only if the platform conforms."""

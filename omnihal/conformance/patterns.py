@@ -9,6 +9,9 @@ from pathlib import Path
 from omnihal.conformance.results import Entry, Result, Status
 from omnihal.runtime.errors import InvalidRequest
 
+MOST_BYTES = 256 * 2**10
+"""Of an expected-failures file: several times what naming every row takes."""
+
 
 def select(entries: Sequence[Entry], only: Sequence[str]) -> list[Entry]:
     """A pattern is a glob, and need match only the start of a name."""
@@ -22,17 +25,25 @@ def select(entries: Sequence[Entry], only: Sequence[str]) -> list[Entry]:
 def read_expectations(path: Path) -> list[str]:
     """One whole name or glob on a line. `#` starts a comment."""
     try:
-        data = path.read_bytes()
+        with path.open("rb") as file:
+            data = file.read(MOST_BYTES + 1)
     except OSError as error:
         raise InvalidRequest(f"cannot read {path}: {error.strerror}") from None
+    if len(data) > MOST_BYTES:
+        raise InvalidRequest(
+            f"{path} is larger than {MOST_BYTES // 2**10} KiB; a glob names many rows at once"
+        )
     wide = data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
     text = data.decode("utf-16" if wide else "utf-8-sig", errors="replace")  # Only comments go beyond ASCII.
     return [pattern for line in text.splitlines() if (pattern := line.partition("#")[0].strip())]
 
 
 def apply_expectations(results: Sequence[Result], patterns: Sequence[str]) -> tuple[Result, ...]:
+    # A pattern at a time, because few stay compiled. The first that matches a name is written last.
+    listed = {r.name: pattern for pattern in patterns[::-1] for r in results if fnmatchcase(r.name, pattern)}
+
     def judged(result: Result) -> Result:
-        pattern = next((pattern for pattern in patterns if fnmatchcase(result.name, pattern)), None)
+        pattern = listed.get(result.name)
         if pattern and result.status is Status.FAILED:
             return replace(result, status=Status.EXPECTED_FAILURE)
         if pattern and result.status is Status.PASSED:

@@ -13,7 +13,7 @@ from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
 import pytest
 
-from omnihal.bench import traffic
+from omnihal.bench import replies, traffic
 from omnihal.cli import run
 
 SECOND = bytes(48_000)
@@ -173,6 +173,24 @@ def test_refusals_and_failures_are_listed_apart_with_their_causes(mock, bench):
         assert [count for text, count in row["failures"].items() if cause in text] == [1], cause
 
 
+def test_no_reply_is_held_past_the_limit(mock, bench, monkeypatch, capsys):
+    monkeypatch.setattr(replies, "MOST_HELD", 2**20)
+    filler = [b"[" * 2**19] * 3
+    scripts = [
+        [(200, "audio/pcm"), *filler],  # Audio is only counted.
+        [(500, "text/html"), *filler],
+        [(200, EVENTS), b"data: ", *filler],
+        [(200, "audio/wav"), b"RIFF\0\0\0\0WAVEJUNK\xff\xff\xff\x7f", *filler],
+        [(200, EVENTS), b"data: ", filler[0], b"\n\n"],
+    ]
+    mock.script = scripts.__getitem__
+    held = [f"the reply has {what} of more than 1 MiB" for what in ("a body", "an event", "a wav header")]
+    assert set(bench(4)["failures"]) == {*held, "the reply is malformed (RecursionError)"}
+    monkeypatch.setattr(replies, "MOST_HELD", 8)
+    assert run(["bench", "--url", mock.url]) == 2
+    assert "cannot read /v1/models" in capsys.readouterr().err
+
+
 def test_a_server_with_no_speech_route_gets_chat(mock, bench):
     def choice(finish_reason=None, **delta):
         return event(choices=[{"delta": delta, "finish_reason": finish_reason}])
@@ -220,6 +238,11 @@ def test_each_rate_gives_a_row_and_torch_is_not_imported(mock):
         (["--url", "{url}", "--timeout", "nan"], "--timeout"),
         (["--url", "{url}", "--rate", "0.001", "--duration", "1"], "no requests"),
         (["--url", "{url}", "--extra", "[1]"], "JSON object"),
+        (["--url", "{url}", "--extra", "[" * 65 + "]" * 65], "64 levels"),
+        (["--url", "{url}", "--extra", "[" * 100_000], "64 levels"),
+        (["--url", "{url}", "--rate", "1e-320"], "0.001 to"),
+        (["tiny-text", "--batch", "1025"], "1024"),
+        (["tiny-text", "--device", "cpu", "--batch", "4", "--kv-tokens", "256"], "--kv-tokens 768"),
         (["--url", "{url}", "--route", "image"], "speech or chat"),
         (["--url", "{url}", "--route", "chat"], "chat: 404: no such route"),
         (["--url", "{closed}"], "no server answers"),
