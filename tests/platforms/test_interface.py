@@ -6,6 +6,8 @@ import sys
 import pytest
 import torch
 
+from ci import ROOT
+from ci.boundary import check_source, sources
 from omnihal.platforms import Platform, WorkerSettings
 from omnihal.platforms.errors import DeviceUnavailable
 
@@ -13,6 +15,13 @@ from omnihal.platforms.errors import DeviceUnavailable
 def test_the_platform_has_at_most_16_members():
     members = [name for name in dir(Platform()) if not name.startswith("_")]
     assert len(members) <= 16, members
+
+
+def test_the_runtime_reaches_hardware_only_through_the_platform():
+    """`python -m ci.boundary` holds every folder to this."""
+    paths = [path for path in sources(ROOT) if path.startswith("runtime/")]
+    found = [v for path in paths for v in check_source(path, (ROOT / path).read_text(encoding="utf-8"))]
+    assert paths and found == []
 
 
 def test_the_base_class_works_with_only_a_device():
