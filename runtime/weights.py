@@ -1,6 +1,7 @@
 """Reads a checkpoint's tensors one at a time, and accounts for every one of them."""
 
 import math
+import os
 import reprlib
 import sys
 import zlib
@@ -66,6 +67,8 @@ def _shard_files(checkpoint: Checkpoint, folder: str) -> list[str]:
         named = f"{index} of {checkpoint.name} names the shard"
         if not isinstance(shard, str) or "/" in shard or "\\" in shard:
             raise CheckpointError(f"{named} {reprlib.repr(shard)}, outside its folder")
+        if len(shard) > 255:
+            raise CheckpointError(f"{named} {reprlib.repr(shard)}, which is longer than a file's name can be")
         if not shard.endswith(".safetensors"):
             raise CheckpointError(f"{named} {reprlib.repr(shard)}; {ONLY_SAFETENSORS}")
     return [str(base / shard) for shard in sorted(set(shards.values()))]
@@ -200,5 +203,5 @@ class WeightLoader:
             for folder in {"", *(file.parent.name for file in root.glob("*/model.safetensors*"))}:
                 with suppress(CheckpointError):  # A load names what is wrong, if it needs this folder.
                     paths += [root / file for file in _shard_files(self.checkpoint, folder)]
-        stats = {str(path): path.stat() for path in paths if path.is_file()}
+        stats = {str(path): path.stat() for path in paths if os.path.isfile(path)}
         return {path: (stat.st_size, stat.st_mtime_ns) for path, stat in stats.items()}

@@ -232,6 +232,7 @@ def pair(module, down=(4, 48), up=(96, 4)):
     [
         (pair(Q) | pair(f"{Q}_gen"), f"match no weight: {Q}_gen.lora_down.weight;"),
         (pair(f"transformer.{Q}"), "match no weight: transformer.model"),
+        (pair(Q.replace("q_proj", "qkv_proj")), "match no weight: .*qkv_proj"),
         (pair(Q.removeprefix("model.")), "match no weight: layers.1"),
         (pair(Q) | pair(f"diffusion_model.{Q}"), f"has both .*{DOWN} and .*{DOWN}"),
         (pair(Q) | {f"{Q}.dora_scale": noise(96)}, f"{Q}.dora_scale, which is no part of a LoRA"),
@@ -270,6 +271,7 @@ def test_a_wrong_tensor_is_named_before_the_weights_are_read(plan, tmp_path, ada
         ({"lora_alpha": "8"}, {}, "lora_alpha = '8'"),
         ({"use_rslora": "false"}, {}, "use_rslora = 'false'"),
         ({"alpha_pattern": {"(": 1}}, {}, "alpha_pattern = .* regular expressions"),
+        ({"rank_pattern": {"q_proj": "4"}}, {}, "rank_pattern.q_proj = '4'"),
         ({}, {f"{Q}.alpha": torch.tensor(1.0)}, f"has both .*{ALPHA}"),
         ({}, {"score.weight": noise(2, 48)}, f"match no weight: {PEFT}score.weight"),
         ({}, {"lm_head.weight": noise(205, 48)}, r"of \[205, 48\], and lm_head.weight is \[203, 48\]"),
