@@ -1,0 +1,1 @@
+"""Mixed traffic against the real server, for minutes on end."""
