@@ -32,7 +32,7 @@ def create_app(service: Service) -> FastAPI:
         title="omnihal", version=omnihal.__version__, lifespan=lifespan, docs_url=None, redoc_url=None
     )
     app.state.service = service
-    app.add_middleware(Gate, options=service.options)
+    app.add_middleware(Gate, options=service.options, budget=service.budget)
     handle_errors(app)
     app.include_router(operation.router)
     app.include_router(sleep.router)

@@ -2,19 +2,31 @@
 
 import asyncio
 import socket
+import sys
+from functools import partial
+from http import HTTPStatus
+from typing import Any
 
+import h11
 import uvicorn
 from starlette.types import ASGIApp
 from uvicorn.protocols.http.h11_impl import H11Protocol
+from uvicorn.protocols.websockets.websockets_sansio_impl import WebSocketsSansIOProtocol
+from websockets.frames import Frame
 
-from omnihal.server.bodies import MIB
+from omnihal.server.budget import MIB, Budget, Share
+from omnihal.server.errors import ApiError
+from omnihal.server.gate import MAX_HEAD_BYTES, head_too_large
 
 IDLE_SECONDS = 75  # Longer than clients and proxies keep a connection, so they close it first.
 FLUSH_SECONDS = 3
 MAX_MESSAGE_BYTES = 32 * MIB  # A WebSocket's first message may carry a reference clip.
+MAX_BACKLOG_BYTES = 2 * MAX_MESSAGE_BYTES
+MAX_FRAGMENTS = 65_536
+_TRY_AGAIN_LATER = 1013
 
 
-def configure(app: ASGIApp, listener: socket.socket, stall_seconds: float) -> uvicorn.Config:
+def configure(app: ASGIApp, listener: socket.socket, stall_seconds: float, budget: Budget) -> uvicorn.Config:
     if hasattr(socket, "TCP_USER_TIMEOUT"):  # Otherwise a reply that nobody reads is held for ever.
         listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_USER_TIMEOUT, round(stall_seconds * 1000))
     return uvicorn.Config(
@@ -23,9 +35,10 @@ def configure(app: ASGIApp, listener: socket.socket, stall_seconds: float) -> uv
         access_log=False,
         server_header=False,
         http=_Connection,
+        h11_max_incomplete_event_size=MAX_HEAD_BYTES,
         timeout_keep_alive=IDLE_SECONDS,
         timeout_graceful_shutdown=FLUSH_SECONDS,
-        ws="websockets-sansio",
+        ws=partial(_Socket, budget),  # type: ignore[arg-type]
         ws_max_size=MAX_MESSAGE_BYTES,
         ws_per_message_deflate=False,
         ws_ping_timeout=stall_seconds,  # A ping waits behind the audio that a player has yet to read.
@@ -53,6 +66,20 @@ class _Connection(H11Protocol):
         self._timer.cancel()
         super().connection_lost(exc)
 
+    def send_400_response(self, msg: str) -> None:
+        """uvicorn calls it while it handles the parser's error, which may come after a reply has begun."""
+        if self.conn.our_state in (h11.IDLE, h11.SEND_RESPONSE):
+            cause = sys.exc_info()[1]
+            too_large = isinstance(cause, h11.ProtocolError) and cause.error_status_hint == 431
+            error = head_too_large() if too_large else ApiError(400, f"the request is not HTTP/1.1: {cause}")
+            response, status = error.response(), HTTPStatus(error.status_code)
+            headers = [*response.raw_headers, (b"connection", b"close")]
+            head = h11.Response(status_code=status, headers=headers, reason=status.phrase)
+            self.transport.write((self.conn.send(head) or b"") + response.body)
+        if self.cycle:
+            self.cycle.disconnected = True  # Its route may be about to answer.
+        self.transport.close()
+
     def _start_timer(self) -> None:
         self._timer = self.loop.call_later(self.timeout_keep_alive, self._close_if_idle)
 
@@ -60,3 +87,44 @@ class _Connection(H11Protocol):
         upgraded = self.transport.get_protocol() is not self
         if not upgraded and (self.cycle is None or self.cycle.response_complete):
             self.transport.close()
+
+
+class _Socket(WebSocketsSansIOProtocol):
+    """Bounds what a WebSocket holds below the application: a message's fragments, and the answers to pings.
+
+    Its backlog is all that it has sent since a message was taken while nothing waited to be read.
+    """
+
+    def __init__(self, budget: Budget, **arguments: Any) -> None:
+        super().__init__(**arguments)
+        self._backlog = Share(budget)
+
+    def data_received(self, data: bytes) -> None:
+        try:
+            self._backlog.add(len(data))
+        except ApiError as error:
+            return self._drop(error.detail)
+        if self._backlog.size > MAX_BACKLOG_BYTES:
+            return self._drop(f"{MAX_BACKLOG_BYTES // MIB} MiB came with no whole message, or nothing read")
+        return super().data_received(data)
+
+    def handle_cont(self, event: Frame) -> None:
+        if len(self.frames) < MAX_FRAGMENTS:
+            super().handle_cont(event)
+        elif not self.transport.is_closing():
+            self._drop(f"a message has more than {MAX_FRAGMENTS} fragments")
+
+    async def receive(self) -> Any:
+        message = await super().receive()
+        if not self.transport.get_write_buffer_size():
+            self._backlog.release()
+        return message
+
+    def connection_lost(self, exc: Exception | None) -> None:
+        self._backlog.release()
+        super().connection_lost(exc)
+
+    def _drop(self, reason: str) -> None:
+        self.conn.fail(_TRY_AGAIN_LATER, reason)
+        self.transport.write(b"".join(self.conn.data_to_send()))
+        self.transport.abort()

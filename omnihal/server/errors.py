@@ -2,7 +2,8 @@
 
 import logging
 import re
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
 from typing import Any
 
 from fastapi import FastAPI
@@ -23,6 +24,21 @@ FINAL = {"x-should-retry": "false"}
 """The headers of a 409 or a 5xx that OpenAI's clients must not retry."""
 _LONGEST_MESSAGE = 2000
 _TYPES = {401: "authentication_error", 403: "permission_error", 429: "rate_limit_error"}
+# The library's refusals name what is at fault, mostly as their subject. The first that matches counts.
+_AT_FAULT = (
+    (r"(?:each of |each |a side of )?(\w+) (?:must|has|is|cannot|nests|names|refers|takes|runs) ", r"\1"),
+    (r"unknown (\w+) ['\"]|(cfg_norm) ", r"\1\2"),
+    (r".*(?:; leave|takes no|^cloning needs) (\w+)(?: out$|[;,])", r"\1"),
+    (r"give \w+ or (\w+), not both", r"\1"),
+    (r"the prompt has \d+ tokens and the picture|with guidance ", "size"),
+    (r"(image \d+)\b|the (image|prompt)s?\b", r"\1\2"),
+    (r"a token id ", "prompt"),
+    (r"the text ", "input"),
+    (r"the reference |a Base checkpoint ", "ref_audio"),
+    (r"a voice's name ", "name"),
+    (r"a VoiceDesign checkpoint ", "voice"),
+    (r"the model's chat template ", "messages"),
+)
 
 
 class ApiError(HTTPException):
@@ -66,8 +82,8 @@ def as_api_error(error: BaseException) -> ApiError:
         message = "a saved voice could not be read or written; the server's log has the cause"
         return ApiError(500, message, code="voice_store_error")
     if isinstance(error, InvalidRequest):
-        named = re.match(r"(\w+) must be |unknown (\w+) ['\"]", str(error))  # As `checks` words them.
-        return ApiError(400, str(error), param=named and (named[1] or named[2]))
+        fields = (found.expand(field) for start, field in _AT_FAULT if (found := re.match(start, str(error))))
+        return ApiError(400, str(error), param=next(fields, None))
     if isinstance(error, Error):
         log.error("a request failed: %s", error)
         if isinstance(error, OutOfMemory):
@@ -75,6 +91,17 @@ def as_api_error(error: BaseException) -> ApiError:
         return ApiError(500, str(error), code="engine_error")
     log.error("a request failed", exc_info=error)
     return ApiError(500, "the server failed; its log has the cause", code="internal_error")
+
+
+@contextmanager
+def blaming(fields: Mapping[str, str]) -> Iterator[None]:
+    """Within it, a refusal of one of the library's arguments names the route's field for that argument."""
+    try:
+        yield
+    except (InvalidRequest, ApiError) as cause:
+        error = as_api_error(cause)
+        error.param = error.param and fields.get(error.param, error.param)
+        raise error from None
 
 
 def handle_errors(app: FastAPI) -> None:

@@ -1,4 +1,4 @@
-"""What every request passes first: the key or the origin, the limits on its body, and its id."""
+"""What every request passes first: the key or the origin, the limits on its size, and its id."""
 
 import hmac
 import ipaddress
@@ -9,7 +9,8 @@ from starlette.datastructures import Headers, MutableHeaders
 from starlette.requests import HTTPConnection
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
-from omnihal.server.bodies import HeldBytes, LimitedBody
+from omnihal.server.bodies import LimitedBody
+from omnihal.server.budget import Budget, Share
 from omnihal.server.errors import ApiError, as_api_error
 from omnihal.server.options import ServerOptions
 
@@ -17,6 +18,12 @@ from omnihal.server.options import ServerOptions
 OPEN_PATHS = ("/", "/health", "/ready", "/favicon.ico", "/v1/audio/models", "/v1/audio/voices")
 OPEN_FOLDER = "/static/"
 KEY_SUBPROTOCOL = "openai-insecure-api-key."  # A browser cannot set a WebSocket's headers.
+MAX_HEAD_BYTES = 65_536
+
+
+def head_too_large() -> ApiError:
+    message = f"the request's line and headers are over {MAX_HEAD_BYTES // 1024} KiB; shorten them"
+    return ApiError(431, message, code="too_large")
 
 
 def has_key(connection: HTTPConnection) -> bool:
@@ -37,8 +44,8 @@ def is_loopback(host: str) -> bool:
 
 
 class Gate:
-    def __init__(self, app: ASGIApp, options: ServerOptions) -> None:
-        self._app, self._options, self._held = app, options, HeldBytes()
+    def __init__(self, app: ASGIApp, options: ServerOptions, budget: Budget) -> None:
+        self._app, self._options, self._budget = app, options, budget
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         if scope["type"] == "lifespan":
@@ -55,9 +62,11 @@ class Gate:
                 MutableHeaders(scope=message)["x-request-id"] = id
             await send(message)
 
-        body = LimitedBody(scope, receive, self._options.body_seconds, self._held)
+        share = Share(self._budget)
         try:
+            _check_head(scope)
             self._check_caller(scope, headers)
+            body = LimitedBody(scope, receive, self._options.body_seconds, share)
             await self._app(scope, body if scope["type"] == "http" else receive, send_with_id)
         except Exception as error:
             if started:
@@ -68,7 +77,7 @@ class Gate:
             else:
                 await send({"type": "websocket.close", "code": 1008})
         finally:
-            body.release()
+            share.release()
         return None
 
     def _check_caller(self, scope: Scope, headers: Headers) -> None:
@@ -83,6 +92,13 @@ class Gate:
         ):
             message = "the API key is missing or wrong; send it as Authorization: Bearer KEY"
             raise ApiError(401, message, code="invalid_api_key", headers={"WWW-Authenticate": "Bearer"})
+
+
+def _check_head(scope: Scope) -> None:
+    """The parser bounds only a head that comes in several reads."""
+    size = len(scope["path"]) + len(scope["query_string"])
+    if size + sum(len(name) + len(value) for name, value in scope["headers"]) > MAX_HEAD_BYTES:
+        raise head_too_large()
 
 
 def _brings(key: str, scope: Scope, headers: Headers) -> bool:

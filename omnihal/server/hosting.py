@@ -46,7 +46,7 @@ def host(service: Service, listener: socket.socket) -> None:
     if service.options.api_key is None and not is_loopback(listener.getsockname()[0]):
         log.warning("anyone who can reach %s can use this server; set --api-key", _url(listener))
     _allow_connections()
-    config = configure(create_app(service), listener, service.options.stall_seconds)
+    config = configure(create_app(service), listener, service.options.stall_seconds, service.budget)
     gc.freeze()  # A full collection of what the imports made would hold up every stream.
     asyncio.run(_Server(config, service, listener).run_until_stopped())
     if service.supervisor.failure:

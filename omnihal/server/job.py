@@ -14,6 +14,7 @@ from starlette.requests import ClientDisconnect, Request
 from starlette.types import Receive
 
 from omnihal.runtime.cancellation import Cancellation
+from omnihal.server.budget import Budget, Share
 from omnihal.server.errors import HUNG_UP, ApiError, as_api_error
 from omnihal.server.metrics import Metrics
 
@@ -25,9 +26,11 @@ BUFFERED_ITEMS = 16
 class Run:
     """What a work function is given."""
 
-    def __init__(self, metrics: Metrics) -> None:
+    def __init__(self, metrics: Metrics, budget: Budget) -> None:
         self.cancellation = Cancellation()
         """Pass it to the `stream` of a `Speaker`, a `Writer` or a `Painter`."""
+        self.share = Share(budget)
+        """For the media that it fetches. The job releases it."""
         self._metrics, self._start = metrics, monotonic()
         self._has_output = False
         self._runs_dry: float | None = None
@@ -67,13 +70,14 @@ class Job(Generic[T]):
         self,
         works: Sequence[Work[T]],
         metrics: Metrics,
+        budget: Budget,
         stall_seconds: float,
         explain: Callable[[BaseException], ApiError] = as_api_error,
     ) -> None:
         self.places = len(works)
         self.stalled = asyncio.Event()
         """Set when the reader was given up on. It may be stuck in a send, and should drop the connection."""
-        self._works, self._runs = works, [Run(metrics) for _ in works]
+        self._works, self._runs = works, [Run(metrics, budget) for _ in works]
         self._metrics, self._stall_seconds, self._explain = metrics, stall_seconds, explain
         self._loop, self._changed = asyncio.get_running_loop(), asyncio.Event()
         self._items: deque[T] = deque()
@@ -170,6 +174,8 @@ class Job(Generic[T]):
         for thread in threads:
             thread.join()
         self._works = ()  # They may hold an upload.
+        for run in self._runs:
+            run.share.release()
         self._count(monotonic() - start)
         release(self)
         with self._room:

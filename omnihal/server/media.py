@@ -14,8 +14,9 @@ import httpx
 from starlette.datastructures import UploadFile
 
 from omnihal.runtime.cancellation import Cancellation
-from omnihal.server.bodies import MIB
+from omnihal.server.budget import MIB
 from omnihal.server.errors import ApiError
+from omnihal.server.job import Run
 from omnihal.server.options import ServerOptions
 
 DOWNLOAD_SECONDS = 20
@@ -35,16 +36,17 @@ class _TooLarge(Exception):
 
 
 def load_media(
-    source: str | UploadFile,
-    options: ServerOptions,
-    *,
-    param: str,
-    max_bytes: int,
-    cancellation: Cancellation | None = None,
+    source: str | UploadFile, options: ServerOptions, run: Run, *, param: str, max_bytes: int
 ) -> bytes:
     """`source` is an upload, a data, file or http(s) URL, or a path. `param` is the field that held it."""
     try:
-        data = _load(source, options, max_bytes + 1, cancellation or Cancellation())
+        if not isinstance(source, str):
+            data = source.file.read(max_bytes + 1)
+        elif source[:5].lower() == "data:":
+            data = _decode(source)
+        else:
+            data = _fetch(source, options, max_bytes + 1, run.cancellation)
+            run.share.add(len(data))  # The others were counted with the body.
         if len(data) > max_bytes:
             raise _TooLarge
         return data
@@ -55,16 +57,11 @@ def load_media(
         raise ApiError(413, message, param=param, code="too_large") from None
 
 
-def _load(source: str | UploadFile, options: ServerOptions, most: int, cancellation: Cancellation) -> bytes:
+def _fetch(source: str, options: ServerOptions, most: int, cancellation: Cancellation) -> bytes:
     """Stops reading a file or a download at `most` bytes."""
-    if not isinstance(source, str):
-        return source.file.read(most)
-    start = source[:8].lower()
-    if start.startswith("data:"):
-        return _decode(source)
     if len(source) > _LONGEST_URL:
         raise _Refused(f"is too long for a path or a URL; send {_DATA_URL}")
-    if start.startswith(("http://", "https://")):
+    if source.lower().startswith(("http://", "https://")):
         return asyncio.run(_download_in_time(source, options.allowed_media_domain, most, cancellation))
     if local := re.match(r"file:(?://(?:localhost)?)?(?=/)", source, re.IGNORECASE):
         source = unquote(source[local.end() :])

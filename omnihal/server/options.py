@@ -26,6 +26,6 @@ class ServerOptions:
     may_sleep: bool = True
     """False for one of several replicas."""
     body_seconds: float = 30
-    """The longest that a body may take to arrive, before the time that its size earns it."""
+    """How far a body may fall behind the slowest pace, and how long live text may pause."""
     stall_seconds: float = 300
     """The longest that a stream waits for its reader. A player takes minutes to drain a socket's buffer."""

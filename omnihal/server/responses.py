@@ -1,6 +1,7 @@
 """A job's bytes as a response."""
 
 import json
+import threading
 from collections.abc import AsyncIterator, Callable, Mapping, Sequence
 from contextlib import suppress
 
@@ -8,12 +9,13 @@ from starlette.requests import ClientDisconnect
 from starlette.responses import Response, StreamingResponse
 from starlette.types import Receive, Scope, Send
 
-from omnihal.server.bodies import MIB
+from omnihal.server.budget import MIB
 from omnihal.server.errors import ApiError
 from omnihal.server.job import Job, unless_hung_up
 
 EVENT_STREAM = "text/event-stream"
 KEEP_ALIVE_SECONDS = 15  # Proxies commonly drop a connection that is silent for 60.
+MAX_WHOLE_BYTES = 512 * MIB
 
 
 def event(data: object, name: str | None = None) -> bytes:
@@ -22,19 +24,41 @@ def event(data: object, name: str | None = None) -> bytes:
     return (f"event: {name}\n{line}" if name else line).encode()
 
 
-def json_response(head: Mapping[str, object], name: str, entries: Sequence[bytes]) -> Response:
-    """`head`, and a list under `name`. Its entries can run to megabytes, so their own threads wrote them."""
-    listed = [piece for entry in entries for piece in (b", ", entry)][1:]
-    pieces = [json.dumps({**head, name: []}).removesuffix("]}").encode(), *listed, b"]}"]
+class Allowance:
+    """The bytes that one whole reply may hold. Its choices or items share it."""
+
+    def __init__(self, param: str | None) -> None:
+        self._left, self._param, self._lock = MAX_WHOLE_BYTES, param, threading.Lock()
+
+    def take(self, size: int) -> None:
+        with self._lock:
+            self._left -= size
+            if self._left < 0:
+                message = f"the reply passes {MAX_WHOLE_BYTES // MIB} MiB; stream it, or ask for less"
+                raise ApiError(413, message, param=self._param, code="too_large")
+
+
+def whole_response(
+    pieces: Sequence[bytes], media_type: str, headers: Mapping[str, str] | None = None
+) -> Response:
+    """A large one goes in slices, since each copy of it on its way out would hold up the event loop."""
     if (size := sum(map(len, pieces))) <= MIB:
-        return Response(b"".join(pieces), media_type="application/json")
+        return Response(b"".join(pieces), headers=headers, media_type=media_type)
 
     async def slices() -> AsyncIterator[bytes]:
         for piece in pieces:
             for start in range(0, len(piece), MIB):
                 yield piece[start : start + MIB]
 
-    return StreamingResponse(slices(), headers={"Content-Length": str(size)}, media_type="application/json")
+    sized = {**(headers or {}), "Content-Length": str(size)}
+    return StreamingResponse(slices(), headers=sized, media_type=media_type)
+
+
+def json_response(head: Mapping[str, object], name: str, entries: Sequence[bytes]) -> Response:
+    """`head`, and a list under `name`. Its entries can run to megabytes, so their own threads wrote them."""
+    listed = [piece for entry in entries for piece in (b", ", entry)][1:]
+    start = json.dumps({**head, name: []}).removesuffix("]}").encode()
+    return whole_response([start, *listed, b"]}"], "application/json")
 
 
 class JobResponse(StreamingResponse):

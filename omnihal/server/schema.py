@@ -1,11 +1,18 @@
-"""What the speech and image requests share: null is nothing, and a field may come under several names."""
+"""What requests' schemas share: null is nothing, and a field may come under several names."""
 
-from collections.abc import Iterable
-from typing import Any
+from collections.abc import Iterable, Mapping
+from typing import Annotated, Any, TypeVar
 
-from pydantic import BaseModel, ConfigDict, model_validator
+from pydantic import BaseModel, ConfigDict, Field, model_validator
 
 from omnihal.server.errors import ApiError
+from omnihal.server.unsupported import Neutral, refuse_unsupported
+
+T = TypeVar("T")
+Items = Annotated[list[T], Field(fail_fast=True)]
+"""A plain list reports every bad item, which holds up the event loop for seconds."""
+Synonym = tuple[str, str, object]
+"""The name that a value came under, its field's own name, and the value."""
 
 
 class Schema(BaseModel):
@@ -24,8 +31,8 @@ class Schema(BaseModel):
         return data
 
 
-def gather(data: dict[str, Any], others: Iterable[tuple[str, str, object]]) -> dict[str, Any]:
-    """Adds to `data` each value that came under another name, given as (that name, its own, the value)."""
+def gather(data: dict[str, Any], others: Iterable[Synonym]) -> dict[str, Any]:
+    """Adds to `data` each value that came under another name."""
     origins: dict[str, str] = {}
     for other, name, value in others:
         if value in (None, ""):
@@ -36,6 +43,16 @@ def gather(data: dict[str, Any], others: Iterable[tuple[str, str, object]]) -> d
             )
         data[name], origins[name] = value, other
     return data
+
+
+def unnested(data: dict[str, Any], nest: str, names: Mapping[str, str], neutral: Neutral) -> list[Synonym]:
+    """The members of the object `data[nest]`. It holds only settings, so an unknown one is refused."""
+    if not isinstance(nested := data.get(nest, {}), dict):
+        raise ApiError(400, f"{nest} must be an object", param=nest)
+    refuse_unsupported(
+        nested, {name: neutral.get(name, ()) for name in nested if name not in names}, f"{nest}."
+    )
+    return [(f"{nest}.{other}", name, nested.get(other)) for other, name in names.items()]
 
 
 def without_nulls(data: dict[str, Any]) -> dict[str, Any]:

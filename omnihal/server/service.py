@@ -44,6 +44,7 @@ from omnihal.runtime import checks
 from omnihal.runtime.client import Client
 from omnihal.runtime.errors import EngineError
 from omnihal.runtime.messages import Ready
+from omnihal.server.budget import Budget
 from omnihal.server.engine_stats import EngineStats
 from omnihal.server.errors import FINAL, ApiError, as_api_error
 from omnihal.server.job import Job, Run, Work
@@ -94,7 +95,8 @@ class Service:
         self.kind = _KINDS[type(plan.front_end)]
         self.created = int(time.time())
         self.capacity = plan.settings.max_batch + options.max_queued_requests
-        self.metrics = Metrics()
+        self.metrics, self.budget = Metrics(), Budget()
+        self.open_sockets = 0
         self.supervisor = Supervisor(plan, self._adopt, self.metrics.restarts.inc)
         self.sleeper = Sleeper(self.supervisor, lambda: self.admitted, self._check_loaded)
         self.stats = EngineStats(self.supervisor)
@@ -193,20 +195,21 @@ class Service:
         """
         self._admit()
         if len(works) > self.capacity:
-            raise ApiError(400, f"the request asks for {len(works)} results; ask for at most {self.capacity}")
-        job = Job(works, self.metrics, self.options.stall_seconds, self._explain)
+            message = f"the request asks for {len(works)} results; ask for at most {self.capacity}"
+            raise ApiError(400, message, param="n")
+        job = Job(works, self.metrics, self.budget, self.options.stall_seconds, self._explain)
         with self._lock:
             if sum(each.places for each in self._jobs) + job.places > self.capacity:
                 self.metrics.rejected.labels("queue_full").inc()
-                raise ApiError(429, "the server's queue is full; try again shortly", code="queue_full")
+                message = f"the server's queue of {self.capacity} requests is full; try again shortly"
+                raise ApiError(429, message, code="queue_full")
             self._jobs.add(job)
         try:
             job.begin(self._release)
         except RuntimeError:
             self._release(job)
-            raise ApiError(
-                429, "the server is out of threads; try again shortly", code="queue_full"
-            ) from None
+            message = "the server is out of threads; try again shortly"
+            raise ApiError(429, message, code="queue_full") from None
         return job
 
     async def call(self, request: Request, function: Callable[[Run], T]) -> T:

@@ -3,12 +3,12 @@
 import logging
 from typing import Annotated, Any
 
-from fastapi import APIRouter, Query
+from fastapi import APIRouter, Query, Request
 from pydantic import BaseModel, Field
 
 from omnihal.platforms.errors import Error
-from omnihal.server.bodies import Items
 from omnihal.server.errors import ApiError
+from omnihal.server.schema import Items
 from omnihal.server.service import Served, Service
 
 log = logging.getLogger("omnihal")
@@ -34,15 +34,13 @@ async def is_sleeping(service: Served) -> dict[str, bool]:
 
 
 @router.post("/sleep")
-async def sleep(service: Served, level: Annotated[int, Query(ge=1, le=2)] = 1) -> dict[str, bool]:
+async def sleep(
+    request: Request, service: Served, level: Annotated[int, Query(ge=1, le=2)] = 1
+) -> dict[str, bool]:
     """Answers once the memory is free. Level 1 moves the weights to the host, and level 2 drops them."""
-    if not service.options.may_sleep:
-        message = "a call reaches one replica, whose devices Ray would still hold; lower num_replicas instead"
-        raise ApiError(400, message, code="sleep_unavailable")
-    try:
-        await service.sleeper.sleep(level)
-    except Error as error:
-        raise _failure("sleep", error) from error
+    if b"level" in await request.body():
+        raise ApiError(400, "this route takes level in its query, as in /sleep?level=2", param="level")
+    await _sleep(service, level)
     return await is_sleeping(service)
 
 
@@ -54,15 +52,27 @@ async def wake_up(service: Served) -> dict[str, bool]:
 
 
 @router.post("/v1/omni/sleep")
-async def omni_sleep(service: Served, body: SleepBody | None = None) -> dict[str, Any]:
+async def omni_sleep(request: Request, service: Served, body: SleepBody | None = None) -> dict[str, Any]:
+    if "level" in request.query_params:
+        raise ApiError(400, 'this route takes level in its body, as in {"level": 1}', param="level")
     body = body or SleepBody()
-    await sleep(service, body.level)
+    await _sleep(service, body.level)
     return body.acknowledged()
 
 
 @router.post("/v1/omni/wakeup")
 async def omni_wakeup(service: Served, body: Stages | None = None) -> dict[str, Any]:
     return (body or Stages()).acknowledged() if await _wake(service) else {"status": "SKIPPED", "acks": []}
+
+
+async def _sleep(service: Service, level: int) -> None:
+    if not service.options.may_sleep:
+        message = "a call reaches one replica, whose devices Ray would still hold; lower num_replicas instead"
+        raise ApiError(400, message, code="sleep_unavailable")
+    try:
+        await service.sleeper.sleep(level)
+    except Error as error:
+        raise _failure("sleep", error) from error
 
 
 async def _wake(service: Service) -> bool:

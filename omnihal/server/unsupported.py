@@ -6,6 +6,7 @@ from omnihal.server.errors import ApiError
 
 Neutral = Mapping[str, tuple[object, ...]]
 """For each field, the values that ask for nothing. Null and empty ones always do."""
+UNSUPPORTED = "unsupported_parameter"
 
 _OFF = """
     tools functions logit_bias presence_penalty frequency_penalty audio prediction store suffix
@@ -16,18 +17,20 @@ _OFF = """
     chat_template chat_template_kwargs mm_processor_kwargs return_tokens_as_token_ids return_token_ids
     guided_json guided_regex guided_choice guided_grammar structured_outputs structural_tag grammar ebnf
     lora_path lora priority cache_salt extra_params max_new_tokens echo prompt_logprobs top_logprobs
-    max_completion_tokens
+    max_completion_tokens max_output_tokens min_new_tokens stop_sequences system prompt messages image
+    image_data extra_body sampling_params sampling_params_list stage_params enable_thinking progress
 """
 
 REQUEST: Neutral = {
     **dict.fromkeys(_OFF.split(), (0,)),
     **dict.fromkeys(("length_penalty", "typical_p", "repeat_penalty", "best_of"), (1,)),
+    **dict.fromkeys(("num_beams", "num_return_sequences"), (1,)),
     **dict.fromkeys(("add_generation_prompt", "skip_special_tokens"), (True,)),
     **dict.fromkeys(("tool_choice", "function_call"), ("none", "auto")),
     "modalities": (["text"],),
     "reasoning_effort": ("none",),
     "verbosity": ("medium",),
-    "add_special_tokens": (),
+    **dict.fromkeys(("add_special_tokens", "do_sample"), ()),
 }
 MESSAGE: Neutral = dict.fromkeys(
     ("tool_calls", "function_call", "tool_call_id", "audio", "refusal", "images"), ()
@@ -42,7 +45,14 @@ PICTURE: Neutral = {
     **dict.fromkeys(_NOT_DRAWN.split(), (False,)),
     "t_eps": (0.02,),
     "generator_device": ("cpu",),
+    # A thought is greedy, and the noise follows the seed alone. 1 is what clients send for no choice.
+    **dict.fromkeys(("temperature", "top_p"), (0, 1)),
+    "top_k": (-1, 0, 1),
+    "repetition_penalty": (1,),
 }
+
+_NOT_SPOKEN = "min_p presence_penalty frequency_penalty logit_bias stop max_tokens lora lora_path extra_body"
+SPEECH: Neutral = {**dict.fromkeys(_NOT_SPOKEN.split(), (0,)), "n": (1,)}
 
 
 def refuse_unsupported(given: Mapping[str, object] | None, neutral: Neutral, where: str = "") -> None:
@@ -50,4 +60,4 @@ def refuse_unsupported(given: Mapping[str, object] | None, neutral: Neutral, whe
     for name, value in (given or {}).items():
         if name in neutral and value not in (None, "", [], {}, *neutral[name]):
             message = f"{where}{name} is not supported here; leave it out"
-            raise ApiError(400, message, param=where + name, code="unsupported_parameter")
+            raise ApiError(400, message, param=where + name, code=UNSUPPORTED)

@@ -63,7 +63,7 @@ class Drawing:
     def _checked(self, run: Run) -> Refinement:
         given = {name: getattr(self._fields, name) for name in (*Controls.model_fields, "seed")}
         defaults, area = dict(self._defaults), None
-        with self._photos.opened(run.cancellation) as files:
+        with self._photos.opened(run) as files:
             if files and "size" in defaults:  # It would squeeze a photo, so only its area is taken.
                 area = math.prod(defaults.pop("size"))
             given |= {"size": self._fields.dimensions, "images": list(files.values())}

@@ -1,14 +1,13 @@
 """The fields that say how to draw, which every route reads. Ranges are the library's to check."""
 
-import re
 from typing import Annotated, Any, Literal
 
 from pydantic import Field, field_validator, model_validator
 
 from omnihal.image.encoding import Format
-from omnihal.server.bodies import Items
+from omnihal.image.size import parse_size
 from omnihal.server.errors import ApiError
-from omnihal.server.schema import Schema, gather
+from omnihal.server.schema import Items, Schema, gather, unnested
 from omnihal.server.unsupported import PICTURE, refuse_unsupported
 
 MAX_PICTURES = 10
@@ -56,17 +55,14 @@ class ImageFields(Controls):
         names = {name: name for name in ImageFields.model_fields} | SYNONYMS
         others = [(other, name, data.get(other)) for other, name in SYNONYMS.items()]
         for nest in NESTS:
-            if not isinstance(nested := data.get(nest, {}), dict):
-                raise ApiError(400, f"{nest} must be an object", param=nest)
-            refuse_unsupported(nested, PICTURE, f"{nest}.")
-            others += [(f"{nest}.{other}", name, nested.get(other)) for other, name in names.items()]
+            others += unnested(data, nest, names, PICTURE)
         return gather(data, others)
 
     @field_validator("size", mode="before")
     @classmethod
     def _written_size(cls, size: object) -> str | None:
         written = f"{size[0]}x{size[1]}" if isinstance(size, list) and len(size) == 2 else str(size).lower()
-        if written not in ("auto", "") and not re.fullmatch(r"[0-9]{1,9}x[0-9]{1,9}", written):
+        if written not in ("auto", "") and not parse_size(written):
             raise ValueError("write auto, or WIDTHxHEIGHT as in 1024x768")
         return None if written in ("auto", "") else written
 
@@ -89,6 +85,5 @@ class ImageFields(Controls):
     @property
     def dimensions(self) -> tuple[int, int] | None:
         if self.size:
-            width, height = self.size.split("x")
-            return int(width), int(height)
+            return parse_size(self.size)
         return None if self.width is None or self.height is None else (self.width, self.height)

@@ -11,16 +11,17 @@ from starlette.datastructures import FormData
 from omnihal.server.errors import ApiError
 
 _LONGEST_VALUE = 1000  # Of those that are read as JSON.
+_LONGEST_NAME = 200  # No field's is as long.
 _DEEPEST = 4
 
 
 def read_form(form: FormData, texts: Collection[str]) -> dict[str, Any]:
     """`a[b]` is a member, and `a[]`, `a[0]` or a repeated `a` an item. Fields in `texts` stay strings."""
     data: dict[str, Any] = {}
-    for name, given in sorted(form.multi_items(), key=lambda item: _indices(item[0])):
-        keys = [
-            key for key in re.split(r"[\[\]]", name, maxsplit=2 * _DEEPEST) if key and not key.isdecimal()
-        ]
+    items = [(name, given) for name, given in form.multi_items() if len(name) <= _LONGEST_NAME]
+    for name, given in sorted(items, key=lambda item: _indices(item[0])):
+        steps = re.split(r"[\[\]]", name, maxsplit=2 * _DEEPEST)
+        keys = [step for step in steps if step and not step.isdecimal()]
         if not keys or given == "":
             continue
         within = data

@@ -14,7 +14,8 @@ from starlette.datastructures import UploadFile
 
 from omnihal.image.results import Picture, PictureChunk
 from omnihal.models.sensenova import MOST_IMAGES
-from omnihal.server.bodies import MIB, body_limit, is_json
+from omnihal.server.bodies import body_limit, is_json
+from omnihal.server.budget import MIB
 from omnihal.server.errors import ApiError, as_api_error
 from omnihal.server.image.drawing import Drawing, Tokens
 from omnihal.server.image.fields import ImageFields

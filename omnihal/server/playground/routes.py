@@ -9,7 +9,8 @@ from fastapi import APIRouter, Response
 
 from omnihal.platforms.ops.selection import dtype_name
 from omnihal.runtime.errors import EngineError
-from omnihal.server.bodies import MAX_JSON_BYTES, MIB
+from omnihal.server.bodies import MAX_JSON_BYTES
+from omnihal.server.budget import MIB
 from omnihal.server.errors import ApiError
 from omnihal.server.service import Served, Service
 from omnihal.server.speech.clips import MAX_BODY_BYTES

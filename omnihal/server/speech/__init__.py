@@ -2,8 +2,8 @@
 
 from fastapi import APIRouter
 
-from omnihal.server.speech import batch, clips, live, realtime, voices
+from omnihal.server.speech import batch, clips, endings, live, realtime, voices
 
 router = APIRouter()
-for _module in (clips, batch, voices, live, realtime):
+for _module in (clips, endings, batch, voices, live, realtime):
     router.include_router(_module.router)

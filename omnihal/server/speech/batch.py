@@ -1,6 +1,5 @@
 """`POST /v1/audio/speech/batch`: several whole clips, of which each succeeds or fails alone."""
 
-import asyncio
 import base64
 import json
 import threading
@@ -8,7 +7,7 @@ from collections import deque
 from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import partial
-from typing import Any
+from typing import Any, Literal
 
 from fastapi import APIRouter, Request, Response
 from pydantic import Field
@@ -18,12 +17,13 @@ from omnihal.server.bodies import body_limit
 from omnihal.server.errors import ApiError, as_api_error
 from omnihal.server.gate import request_id
 from omnihal.server.job import Run
+from omnihal.server.responses import Allowance, json_response
 from omnihal.server.service import Served, Service
 from omnihal.server.speech import synthesis
 from omnihal.server.speech.clips import MAX_BODY_BYTES, SpeechBody
 from omnihal.server.speech.fields import SpeechFields
 from omnihal.server.speech.names import check_model
-from omnihal.server.speech.synthesis import Allowance, Outcome
+from omnihal.server.speech.synthesis import Outcome
 from omnihal.server.speech.translation import clip_loader, translate
 
 MAX_ITEMS = 32
@@ -37,10 +37,10 @@ class BatchBody(SpeechFields):
 
     items: list[Any] = Field(min_length=1, max_length=MAX_ITEMS)
     stream: bool | None = None
-    stream_format: str | None = None
+    stream_format: Literal["audio", "sse"] | None = None
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, order=True)
 class _Result:
     index: int
     succeeded: bool
@@ -60,16 +60,16 @@ async def batch(body: BatchBody, request: Request, service: Served) -> Response:
     # More at once than the engine runs would only take places in the queue from other callers.
     lanes = min(len(body.items), service.ready.limits.max_batch)
     results = await service.start(*[shared.lane] * lanes).collect(request)
-    return Response(
-        await asyncio.to_thread(_reply, request_id(request), results), media_type="application/json"
-    )
+    total, succeeded = len(results), sum(result.succeeded for result in results)
+    head = {"id": request_id(request), "total": total, "succeeded": succeeded, "failed": total - succeeded}
+    return json_response(head, "results", [result.json for result in sorted(results)])
 
 
 class _Batch:
     def __init__(self, body: BatchBody, service: Service) -> None:
         self._body, self._service, self._speaker = body, service, service.speaker
         self._waiting = deque(enumerate(body.items))
-        self._allowance, self._lock = Allowance(), threading.Lock()
+        self._allowance, self._lock = Allowance("input"), threading.Lock()
         self._shared_clip: bytes | ApiError | None = None
 
     def lane(self, run: Run) -> Iterator[_Result]:
@@ -102,11 +102,11 @@ class _Batch:
             "finish_reason": outcome.finish_reason,
             "usage": outcome.usage(),
         }
-        return _Result(index, True, _with_member(about, b'"audio_data": "', base64.b64encode(clip), b'"'))
+        return _Result(index, True, _with_audio(about, clip))
 
     def _clip(self, run: Run, source: str) -> bytes:
         """The batch's own clip is fetched once."""
-        load = clip_loader(self._service, run.cancellation)
+        load = clip_loader(self._service, run)
         if source != self._body.ref_audio:
             return load(source)
         with self._lock:
@@ -126,13 +126,6 @@ def _refuse_streaming(body: BatchBody | SpeechBody) -> None:
         raise ApiError(400, message, param="stream" if body.stream else "stream_format")
 
 
-def _reply(id: str, results: list[_Result]) -> bytes:
-    succeeded = sum(result.succeeded for result in results)
-    counts = {"id": id, "total": len(results), "succeeded": succeeded, "failed": len(results) - succeeded}
-    ordered = [result.json for result in sorted(results, key=lambda result: result.index)]
-    return _with_member(counts, b'"results": [', b", ".join(ordered), b"]")
-
-
-def _with_member(members: dict[str, Any], *encoded: bytes) -> bytes:
+def _with_audio(members: dict[str, Any], clip: bytes) -> bytes:
     """The JSON encoder would hold the interpreter, and so the event loop, while it scanned all the audio."""
-    return b"".join([json.dumps(members)[:-1].encode(), b", ", *encoded, b"}"])
+    return b"".join([json.dumps(members)[:-1].encode(), b', "audio_data": "', base64.b64encode(clip), b'"}'])

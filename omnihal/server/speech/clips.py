@@ -1,31 +1,30 @@
 """`POST /v1/audio/speech`: one text, as a whole clip, a raw stream or server-sent events."""
 
 import base64
-import threading
-from collections import OrderedDict
 from collections.abc import Callable, Iterator
 from functools import partial
-from typing import Any, Literal
+from typing import Literal
 
 from fastapi import APIRouter, Request, Response
 from starlette.types import Message, Receive, Scope, Send
 
 from omnihal.audio.encoding import FORMATS
 from omnihal.runtime.errors import Cancelled
-from omnihal.server.bodies import MIB, body_limit
+from omnihal.server.bodies import body_limit
+from omnihal.server.budget import MIB
 from omnihal.server.errors import ApiError
 from omnihal.server.gate import request_id
 from omnihal.server.job import Job, Run
-from omnihal.server.responses import EVENT_STREAM, JobResponse, event
+from omnihal.server.responses import EVENT_STREAM, Allowance, JobResponse, event, whole_response
 from omnihal.server.service import Served, Service
 from omnihal.server.speech import synthesis
+from omnihal.server.speech.endings import record_ending
 from omnihal.server.speech.fields import SpeechFields
 from omnihal.server.speech.names import check_model
-from omnihal.server.speech.synthesis import Allowance, Outcome
+from omnihal.server.speech.synthesis import Outcome
 from omnihal.server.speech.translation import Call, clip_loader, format_of, translate
 
 MAX_BODY_BYTES = 32 * MIB
-KEPT_ENDINGS = 4096
 _MEDIA_TYPES = [*(format.media_type for format in FORMATS.values()), EVENT_STREAM]
 
 router = APIRouter()
@@ -35,30 +34,6 @@ class SpeechBody(SpeechFields):
     input: str
     stream: bool | None = None
     stream_format: Literal["audio", "sse"] | None = None
-
-
-class _Endings:
-    """How this process's latest streams ended. A raw stream has nowhere to say so itself."""
-
-    def __init__(self) -> None:
-        self._by_id: OrderedDict[str, dict[str, Any]] = OrderedDict()
-        self._lock = threading.Lock()
-
-    def record(self, id: str, reason: str | None, outcome: Outcome) -> None:
-        tokens, frames = outcome.prompt_tokens, outcome.frames
-        usage = {"prompt_tokens": tokens, "completion_tokens": frames, "total_tokens": tokens + frames}
-        with self._lock:
-            self._by_id[id] = {"request_id": id, "finish_reason": reason, "usage": usage}
-            self._by_id.move_to_end(id)
-            if len(self._by_id) > KEPT_ENDINGS:
-                self._by_id.popitem(last=False)
-
-    def get(self, id: str) -> dict[str, Any] | None:
-        with self._lock:
-            return self._by_id.get(id)
-
-
-_endings = _Endings()
 
 
 @router.post(
@@ -74,7 +49,7 @@ async def speech(body: SpeechBody, request: Request, service: Served) -> Respons
     speaker = service.speaker
 
     def call(run: Run) -> Call:
-        return translate(body, service, speaker, clip_loader(service, run.cancellation))
+        return translate(body, service, speaker, clip_loader(service, run))
 
     if delivery == "whole":
         return await _whole(body, call, request, service)
@@ -86,20 +61,14 @@ async def speech(body: SpeechBody, request: Request, service: Served) -> Respons
     return JobResponse(job, format_of(body).media_type, _audio_headers(outcome))
 
 
-@router.get("/v1/audio/speech/{request_id}")
-async def ending(request_id: str) -> dict[str, Any]:
-    """How a stream ended, by its `X-Request-Id`: stop, length, cancelled or error."""
-    if (found := _endings.get(request_id)) is None:
-        message = f"none of the last {KEPT_ENDINGS} streams to end had this request id"
-        raise ApiError(404, message, param="request_id", code="not_found")
-    return found
-
-
 def _delivery(body: SpeechBody, accept: str) -> Literal["whole", "raw", "events"]:
-    if body.stream_format == "sse" or (body.stream_format is None and EVENT_STREAM in accept.lower()):
+    if body.stream_format == "sse":
         return "events"
-    asked = body.stream_format == "audio" if body.stream is None else body.stream
-    return "raw" if asked or body.response_format == "pcm" else "whole"
+    if body.stream is False:
+        return "whole"
+    if body.stream_format is None and EVENT_STREAM in accept.lower():
+        return "events"
+    return "raw" if body.stream or body.stream_format or body.response_format == "pcm" else "whole"
 
 
 async def _whole(
@@ -107,14 +76,14 @@ async def _whole(
 ) -> Response:
     outcome = Outcome()
     clip = await service.call(
-        request, lambda run: synthesis.whole(body.input, call(run), run, outcome, Allowance())
+        request, lambda run: synthesis.whole(body.input, call(run), run, outcome, Allowance("input"))
     )
     headers = _audio_headers(outcome) | {
         "X-Finish-Reason": str(outcome.finish_reason),
         "X-Prompt-Tokens": str(outcome.prompt_tokens),
         "X-Completion-Tokens": str(outcome.frames),
     }
-    return Response(clip, headers=headers, media_type=format_of(body).media_type)
+    return whole_response([clip], format_of(body).media_type, headers)
 
 
 def _stream(
@@ -129,7 +98,7 @@ def _stream(
         reason = "cancelled"
         raise
     finally:
-        _endings.record(id, reason, outcome)
+        record_ending(id, reason, outcome)
 
 
 def _audio_headers(outcome: Outcome) -> dict[str, str]:

@@ -6,10 +6,10 @@ from pydantic import Field, field_validator
 
 from omnihal.audio.encoding import FORMATS
 from omnihal.models.qwen3_tts.front_end import MAX_NOTE_CHARACTERS
-from omnihal.server.bodies import Items
 from omnihal.server.errors import ApiError
-from omnihal.server.schema import Schema, gather, without_nulls
+from omnihal.server.schema import Items, Schema, Synonym, gather, unnested, without_nulls
 from omnihal.server.speech.names import is_stock_voice
+from omnihal.server.unsupported import SPEECH, UNSUPPORTED, refuse_unsupported
 
 SAMPLE_RATES = (8000, 11025, 12000, 16000, 22050, 24000, 32000, 44100, 48000)  # mp3 and aac have them all.
 
@@ -20,7 +20,9 @@ _NOT_OFFERED = {
     "word_timestamps": "the model does not align words to its audio",
     "suppress_bootstrap_silence": "the audio is sent as the model makes it",
     "stage_params": "set temperature, top_k and top_p, which hold for every stage",
-    **dict.fromkeys(("logprobs", "hidden_states"), "only the Python interface gives them"),
+    **dict.fromkeys(
+        ("logprobs", "logprob_token_ids", "hidden_states"), "only the Python interface gives them"
+    ),
 }
 
 
@@ -63,20 +65,17 @@ class SpeechFields(Schema):
 
     @classmethod
     def gathered(cls, data: dict[str, Any]) -> dict[str, Any]:
+        refuse_unsupported(data, SPEECH)
         voice = data.get("voice")
         if data.get("speaker") and isinstance(voice, str) and is_stock_voice(voice):
             del data["voice"]
         others = [(other, name, data.get(other)) for other, name in _SYNONYMS.items()]
         others += _from_references(data.get("references", []))
-        extra = data.get("extra_params", {})
-        if not isinstance(extra, dict):
-            raise ApiError(400, "extra_params must be an object", param="extra_params")
-        known = [*SpeechFields.model_fields, *_NOT_OFFERED]
-        others += [(f"extra_params.{name}", name, extra.get(name)) for name in known]
-        data = gather(data, others)
+        names = {name: name for name in (*SpeechFields.model_fields, *_NOT_OFFERED)} | _SYNONYMS
+        data = gather(data, others + unnested(data, "extra_params", names, SPEECH))
         for name, reason in _NOT_OFFERED.items():
             if data.get(name):
-                raise ApiError(400, f"{name} is not supported: {reason}", param=name)
+                raise ApiError(400, f"{name} is not supported: {reason}", param=name, code=UNSUPPORTED)
         return data
 
     @field_validator("response_format")
@@ -106,7 +105,7 @@ def _given(fields: SpeechFields) -> dict[str, Any]:
     return without_nulls({name: getattr(fields, name) for name in SpeechFields.model_fields})
 
 
-def _from_references(references: object) -> list[tuple[str, str, object]]:
+def _from_references(references: object) -> list[Synonym]:
     if references == []:
         return []
     if isinstance(references, list) and len(references) == 1 and isinstance(entry := references[0], dict):

@@ -6,48 +6,30 @@ One task reads the socket, so that a hang-up is seen at once, and queues steps. 
 import asyncio
 import reprlib
 from collections import deque
-from collections.abc import Awaitable, Callable, Iterator
-from contextlib import suppress
-from dataclasses import dataclass, field, replace
+from collections.abc import Awaitable, Callable
+from dataclasses import dataclass
 from functools import partial
 from queue import SimpleQueue
 from time import monotonic
-from typing import Any, Literal
+from typing import Any
 
-from fastapi import APIRouter, WebSocket, WebSocketDisconnect
+from fastapi import APIRouter, WebSocket
 
 from omnihal.runtime import checks
-from omnihal.server.bodies import MIB
+from omnihal.server.budget import MIB
 from omnihal.server.errors import ApiError, as_api_error
 from omnihal.server.gate import request_id
-from omnihal.server.job import Run
 from omnihal.server.service import Served, Service
-from omnihal.server.speech import synthesis
 from omnihal.server.speech.fields import SpeechFields
-from omnihal.server.speech.sockets import Socket, parse
-from omnihal.server.speech.synthesis import MAX_STREAMED_CHARACTERS, Allowance, Outcome
-from omnihal.server.speech.translation import Call
+from omnihal.server.speech.live_voice import CONFIG, LiveVoice, Pieces
+from omnihal.server.speech.sockets import Socket, accepted, parse
+from omnihal.server.speech.synthesis import MAX_STREAMED_CHARACTERS
 
 MAX_MESSAGE_CHARACTERS = 131_072
 MAX_WAITING_STEPS = 1024
 MAX_WAITING_SIZE = 40 * MIB
-_CONFIG = "session.config"
 
 router = APIRouter()
-
-
-class _Config(SpeechFields):
-    stream_audio: bool | None = None
-    split_granularity: Literal["none", "sentence", "clause"] = "none"
-
-    @property
-    def streams(self) -> bool:
-        """To ask for a split is to ask for audio before the text's end."""
-        return (
-            self.stream_audio is not False
-            or self.split_granularity != "none"
-            or self.response_format == "pcm"
-        )
 
 
 @dataclass
@@ -57,35 +39,25 @@ class _Step:
     """Of what it holds, in characters."""
 
 
-@dataclass
+@dataclass(frozen=True)
 class _Text:
-    """One utterance, from its first word to a flush."""
+    """The utterance that is still arriving, and the step that speaks it."""
 
-    step: _Step = field(init=False)
-    pieces: SimpleQueue[str | None] = field(default_factory=SimpleQueue)
-
-    def add(self, piece: str) -> None:
-        self.step.size += len(piece)
-        self.pieces.put(piece)
-
-    def end(self) -> None:
-        self.pieces.put(None)
+    pieces: Pieces
+    step: _Step
 
 
 @router.websocket("/v1/audio/speech/stream")
 async def live(websocket: WebSocket, service: Served) -> None:
     service.check_kind("speech")
-    service.check_ready()
-    socket = Socket(websocket, service)
-    await socket.accept()
-    with suppress(WebSocketDisconnect):
-        await _Session(socket, _Voice(socket, service, request_id(websocket)), service).run()
+    async with accepted(websocket, service) as socket:
+        await _Session(socket, LiveVoice(socket, service, request_id(websocket)), service).run()
 
 
 class _Session:
     """The reading side."""
 
-    def __init__(self, socket: Socket, voice: "_Voice", service: Service) -> None:
+    def __init__(self, socket: Socket, voice: LiveVoice, service: Service) -> None:
         self._socket, self._voice, self._options = socket, voice, service.options
         self._steps: deque[_Step] = deque()
         self._queued = asyncio.Event()
@@ -108,6 +80,8 @@ class _Session:
             if self._steps:
                 await self._steps[0].take()
                 self._steps.popleft()
+                share = self._socket.share
+                share.resize(min(self._waiting_size() + self._voice.clip_size, share.size))
                 self._active = self._active if self._text else monotonic()
             else:
                 await self._queued.wait()
@@ -125,23 +99,32 @@ class _Session:
                 await self._accept(message)
 
     async def _accept(self, message: str | bytes) -> None:
-        size = len(message) + sum(step.size for step in self._steps)
-        if len(self._steps) >= MAX_WAITING_STEPS or size > MAX_WAITING_SIZE:
-            self._close(
-                ApiError(429, "too much waits on this socket; send as it is spoken", code="queue_full")
-            )
+        try:
+            self._make_room(len(message))
+        except ApiError as error:
+            self._close(error)
             return
         self._active = self._active if self._text else monotonic()
         try:
-            self._handle(await parse(message), len(message))
+            await self._handle(message)
         except Exception as error:
             await self._voice.report(as_api_error(error))
 
-    def _handle(self, message: dict[str, Any], size: int) -> None:
+    def _make_room(self, size: int) -> None:
+        size += self._waiting_size()
+        if len(self._steps) >= MAX_WAITING_STEPS or size > MAX_WAITING_SIZE:
+            most = f"{MAX_WAITING_STEPS} texts and commands, or {MAX_WAITING_SIZE // MIB} MiB,"
+            raise ApiError(429, f"{most} wait on this socket; send as it is spoken", code="queue_full")
+        self._socket.share.resize(size + self._voice.clip_size)
+
+    def _waiting_size(self) -> int:
+        return sum(step.size for step in self._steps)
+
+    async def _handle(self, raw: str | bytes) -> None:
+        message = await parse(raw)
         kind = message["type"]
-        if kind != _CONFIG and size > MAX_MESSAGE_CHARACTERS:
-            refusal = f"the message is over {MAX_MESSAGE_CHARACTERS} characters; send the text in pieces"
-            raise ApiError(413, refusal, code="too_large")
+        if kind != CONFIG:
+            _check_command(message, len(raw))
         if kind == "input.text":
             self._add(checks.text("text", message.get("text")))
         elif kind in ("input.commit", "input.done"):
@@ -149,29 +132,30 @@ class _Session:
             self._queue(partial(self._voice.acknowledge, done=kind == "input.done"))
         elif kind == "session.close":
             self._close(None)
-        elif kind == _CONFIG:
+        elif kind == CONFIG:
             if self._text:
-                raise ApiError(400, f"{_CONFIG} cannot change a text under way; send input.done first")
-            self._queue(partial(self._voice.configure, message), size)
+                raise ApiError(400, f"{CONFIG} cannot change a text under way; send input.done first")
+            self._queue(partial(self._voice.configure, raw), len(raw))  # Parsed, it may be far larger.
         else:
-            known = f"{_CONFIG}, input.text, input.commit, input.done, session.close"
+            known = f"{CONFIG}, input.text, input.commit, input.done, session.close"
             raise ApiError(400, f"unknown type {reprlib.repr(kind)}; choose from: {known}", param="type")
 
     def _add(self, piece: str) -> None:
         if piece.strip():
             self._active = monotonic()
             if self._text is None:
-                self._text = _Text()
-                self._text.step = self._queue(partial(self._voice.speak, self._text))
+                pieces: Pieces = SimpleQueue()
+                self._text = _Text(pieces, self._queue(partial(self._voice.speak, pieces)))
         if self._text and piece:
             if self._text.step.size + len(piece) > MAX_STREAMED_CHARACTERS:
                 refusal = f"a text may have {MAX_STREAMED_CHARACTERS} characters; send input.commit first"
                 raise ApiError(413, refusal, param="text", code="too_large")
-            self._text.add(piece)
+            self._text.step.size += len(piece)
+            self._text.pieces.put(piece)
 
     def _end_text(self) -> None:
         if self._text:
-            self._text.end()
+            self._text.pieces.put(None)
             self._text = None
 
     def _close(self, error: ApiError | None) -> None:
@@ -189,74 +173,10 @@ class _Session:
         return step
 
 
-class _Voice:
-    """The speaking side. Other servers speak each sentence apart, and their messages count sentences."""
-
-    def __init__(self, socket: Socket, service: Service, id: str) -> None:
-        self._socket, self._service, self._id = socket, service, id
-        self._call: Call | None = None
-        self._streams = True
-        self._utterance = self._segment = self._sentence = self._acknowledged = 0
-
-    async def report(self, error: ApiError) -> None:
-        await self._socket.send({"type": "error", "message": error.detail, "error": error.body()})
-
-    async def configure(self, message: dict[str, Any]) -> None:
-        self._call = None  # A text must not be spoken in the voice that its sender has tried to leave.
-        try:
-            nested = message.get("session")
-            config = _Config.model_validate(message | nested if isinstance(nested, dict) else message)
-            call = await synthesis.check_session(config, self._service)
-        except Exception as error:
-            await self.report(as_api_error(error))
-            return
-        self._call, self._streams = call, config.streams
-        about = {"response_format": call.format.name, "stream_audio": config.streams}
-        await self._send("session.configured", about | {"split_granularity": config.split_granularity})
-
-    async def speak(self, text: _Text) -> None:
-        if (call := self._call) is None:
-            await self.report(ApiError(400, f"send a valid {_CONFIG} before the text"))
-            return
-        outcome, failure, size = Outcome(), None, 0
-        place = {"utterance_index": self._utterance, "sentence_index": self._sentence}
-        self._sentence += 1
-        about = {"format": call.format.name, "sample_rate": call.sample_rate, "sentence_text": ""}
-        await self._send("audio.start", place | about)
-        try:
-            call = replace(call, speaker=self._service.speaker)  # The worker may have been started again.
-            with self._service.start(partial(self._audio, text, call, outcome)) as job:
-                async for piece in job:
-                    size += len(piece)
-                    await self._socket.send(piece)
-        except ApiError as error:
-            failure = error
-            await self.report(error)
-        finally:
-            text.end()  # Wakes the thread that reads it.
-        ending = {"error": bool(failure), "finish_reason": "error" if failure else outcome.finish_reason}
-        await self._send("audio.done", place | ending | {"total_bytes": size, "usage": outcome.usage()})
-
-    async def acknowledge(self, done: bool) -> None:
-        total = {"utterance_index": self._utterance, "total_sentences": self._sentence}
-        if done:
-            await self._send("session.done", total)
-            self._utterance += 1
-            self._segment = self._sentence = 0
-        else:
-            spoken = self._sentence - self._acknowledged
-            await self._send(
-                "input.committed", total | {"segment_index": self._segment, "segment_sentences": spoken}
-            )
-            self._segment += 1
-        self._acknowledged = self._sentence
-
-    def _audio(self, text: _Text, call: Call, outcome: Outcome, run: Run) -> Iterator[bytes]:
-        pieces: Any = iter(text.pieces.get, None)
-        if self._streams:
-            yield from synthesis.streamed(pieces, call, run, outcome)
-        else:
-            yield synthesis.whole(pieces, call, run, outcome, Allowance())
-
-    async def _send(self, kind: str, members: dict[str, Any]) -> None:
-        await self._socket.send({"type": kind, "session_id": self._id, **members})
+def _check_command(message: dict[str, Any], size: int) -> None:
+    if size > MAX_MESSAGE_CHARACTERS:
+        refusal = f"the message is over {MAX_MESSAGE_CHARACTERS} characters; send the text in pieces"
+        raise ApiError(413, refusal, code="too_large")
+    for name in SpeechFields.model_fields:
+        if message.get(name) is not None:
+            raise ApiError(400, f"{name} holds for a whole text; send it in {CONFIG}", param=name)

@@ -15,6 +15,7 @@ from omnihal.server.speech import synthesis
 from omnihal.server.speech.fields import SpeechFields
 from omnihal.server.speech.names import check_model
 from omnihal.server.speech.realtime_events import (
+    LONGEST_ID,
     SAMPLE_RATE,
     ItemCreate,
     ResponseCancel,
@@ -23,7 +24,7 @@ from omnihal.server.speech.realtime_events import (
     Settings,
 )
 from omnihal.server.speech.realtime_response import Asked, Events, Response, audio_output, new_id
-from omnihal.server.speech.sockets import Socket, parse
+from omnihal.server.speech.sockets import Socket, accepted, parse
 
 MAX_EVENT_CHARACTERS = 1_048_576
 MAX_RESPONSES = 256
@@ -38,10 +39,7 @@ router = APIRouter()
 @router.websocket("/v1/realtime")
 async def realtime(websocket: WebSocket, service: Served, model: str | None = None) -> None:
     check_model(service, model)
-    service.check_ready()
-    socket = Socket(websocket, service)
-    await socket.accept()
-    with suppress(WebSocketDisconnect):
+    async with accepted(websocket, service) as socket:
         await _Session(socket, service, model or service.model_name).run()
 
 
@@ -83,8 +81,9 @@ class _Session:
         try:
             if len(message) > MAX_EVENT_CHARACTERS:
                 raise ApiError(413, f"the event is over {MAX_EVENT_CHARACTERS} characters", code="too_large")
+            self._socket.share.resize(self._kept() + len(message))
             event = await parse(message)
-            cause = event["event_id"] if isinstance(event.get("event_id"), str) else None
+            cause = event["event_id"][:LONGEST_ID] if isinstance(event.get("event_id"), str) else None
             await self._handle(event, cause)
         except WebSocketDisconnect:
             raise
@@ -155,10 +154,8 @@ class _Session:
         what = Asked(text, fields, asked.metadata, conversation, self._last_item_id, cause)
         response = Response(what, self._events, self._service)
         if in_band:
-            self._last_item_id, self._unspoken = (
-                response.item_id,
-                "" if asked.input is None else self._unspoken,
-            )
+            self._last_item_id = response.item_id
+            self._unspoken = "" if asked.input is None else self._unspoken
         await response.open()
         speaking = asyncio.create_task(response.speak(self._turns))
         self._active[response.id] = _Active(
@@ -170,6 +167,7 @@ class _Session:
         with suppress(WebSocketDisconnect):
             await response.close(speaking.cancelled(), None if speaking.cancelled() else speaking.result())
         del self._active[response.id]
+        self._socket.share.resize(min(self._kept(), self._socket.share.size))
         self._busy_at = monotonic()
 
     async def _cancel(self, event: ResponseCancel) -> None:
@@ -178,6 +176,12 @@ class _Session:
             raise ApiError(400, "no such response is under way", code="response_cancel_not_active")
         active.speaking.cancel()
         await active.ending  # A client that interrupts may ask for the next response at once.
+
+    def _kept(self) -> int:
+        """The characters of text and of clips that the session holds."""
+        asked = [each.response.asked for each in self._active.values()]
+        clips = {self._fields.ref_audio, *(each.fields.ref_audio for each in asked)}
+        return sum(len(each or "") for each in (self._unspoken, *clips, *(each.text for each in asked)))
 
     def _in_band(self) -> _Active | None:
         return next((each for each in self._active.values() if each.response.asked.conversation_id), None)

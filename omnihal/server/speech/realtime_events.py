@@ -1,20 +1,23 @@
 """The events that clients send to `/v1/realtime`, as far as they bear on speech."""
 
+import json
 from typing import Annotated, Any, Literal
 
-from pydantic import Field
+from pydantic import Field, field_validator
 
-from omnihal.server.bodies import Items
 from omnihal.server.errors import ApiError
-from omnihal.server.schema import Schema
+from omnihal.server.schema import Items, Schema
 from omnihal.server.speech.fields import SpeechFields
 
 SAMPLE_RATE = 24_000
+LONGEST_ID = 512
+MAX_METADATA_CHARACTERS = 16_384
 
-Id = Annotated[str, Field(max_length=512)]
+Id = Annotated[str, Field(max_length=LONGEST_ID)]
 _BETA_NAMES = {
     "voice": "audio.output.voice",
     "speed": "audio.output.speed",
+    "temperature": "audio.output.temperature",
     "output_audio_format": "audio.output.format",
     "modalities": "output_modalities",
     "max_response_output_tokens": "max_output_tokens",
@@ -94,6 +97,13 @@ class Response(Settings):
     input: Items[Item] | None = None
     metadata: dict[str, Any] | None = None
     """Only echoed."""
+
+    @field_validator("metadata")
+    @classmethod
+    def _short(cls, metadata: dict[str, Any]) -> dict[str, Any]:
+        if len(json.dumps(metadata, ensure_ascii=False, allow_nan=False)) > MAX_METADATA_CHARACTERS:
+            raise ValueError(f"it is over {MAX_METADATA_CHARACTERS} characters as JSON; shorten it")
+        return metadata
 
 
 class SessionUpdate(Schema):

@@ -103,7 +103,7 @@ class Response:
         await send("response.done", response=self._resource(status, details, [item]))
 
     def _deltas(self, speaker: Speaker, run: Run) -> Iterator[str]:
-        load = clip_loader(self._service, run.cancellation)
+        load = clip_loader(self._service, run)
         call = translate(self.asked.fields, self._service, speaker, load)
         for piece in synthesis.streamed(self.asked.text, call, run, self._outcome):
             yield base64.b64encode(piece).decode()

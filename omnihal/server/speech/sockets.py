@@ -2,36 +2,57 @@
 
 import asyncio
 import json
-from contextlib import suppress
+from collections.abc import AsyncIterator
+from contextlib import asynccontextmanager, suppress
 from typing import Any
 
 import anyio
 from fastapi import WebSocket, WebSocketDisconnect
 from starlette.types import Message
 
-from omnihal.server.bodies import JsonShape
+from omnihal.server.budget import Share
 from omnihal.server.errors import ApiError
 from omnihal.server.gate import KEY_SUBPROTOCOL
+from omnihal.server.json_shape import JsonShape
 from omnihal.server.service import Service
 
+MAX_SOCKETS = 2048
 _PARSED_ON_THE_LOOP = 16_384
+
+
+@asynccontextmanager
+async def accepted(websocket: WebSocket, service: Service) -> AsyncIterator["Socket"]:
+    """Refuses the handshake with 503 or 429. The block ends quietly when the client leaves."""
+    service.check_ready()
+    if service.open_sockets >= MAX_SOCKETS:
+        service.metrics.rejected.labels("queue_full").inc()
+        raise ApiError(429, f"the server has {MAX_SOCKETS} open WebSockets; try again", code="queue_full")
+    # A browser drops the connection unless one of the subprotocols that it offered is chosen.
+    offered = websocket.scope.get("subprotocols", ())
+    known = [name for name in offered if name == "realtime" or name.startswith(KEY_SUBPROTOCOL)]
+    socket = Socket(websocket, service)
+    service.open_sockets += 1
+    try:
+        await websocket.accept("realtime" if "realtime" in known else next(iter(known), None))
+        with suppress(WebSocketDisconnect):
+            yield socket
+    finally:
+        service.open_sockets -= 1
+        socket.share.release()
 
 
 class Socket:
     """Once the client has gone, `send` and `receive` raise `WebSocketDisconnect`."""
 
     def __init__(self, websocket: WebSocket, service: Service) -> None:
+        self.share = Share(service.budget)
+        """For what the session keeps of the messages."""
         self._websocket, self._stall_seconds = websocket, service.options.stall_seconds
         self._gone = False
 
-    async def accept(self) -> None:
-        # A browser drops the connection unless one of the subprotocols that it offered is chosen.
-        offered = self._websocket.scope.get("subprotocols", ())
-        known = [name for name in offered if name == "realtime" or name.startswith(KEY_SUBPROTOCOL)]
-        await self._websocket.accept("realtime" if "realtime" in known else next(iter(known), None))
-
     async def receive(self, seconds: float) -> str | bytes | None:
         """None if nothing came in time."""
+        await asyncio.sleep(0)  # One read may bring thousands of messages, and others must run between them.
         if self._gone:
             raise WebSocketDisconnect
         with anyio.move_on_after(seconds):

@@ -1,7 +1,6 @@
 """Speaks a text as encoded bytes. `whole` and `streamed` block, so they run as a job's work."""
 
 import io
-import threading
 from collections.abc import Iterable, Iterator
 from contextlib import closing
 from dataclasses import dataclass
@@ -11,16 +10,15 @@ from omnihal.audio.resampling import Resampler
 from omnihal.audio.samples import Audio
 from omnihal.runtime import checks
 from omnihal.runtime.messages import FinishReason
-from omnihal.server.bodies import MIB
 from omnihal.server.errors import ApiError
 from omnihal.server.job import Run
+from omnihal.server.responses import Allowance
 from omnihal.server.service import Service
 from omnihal.server.speech.fields import SpeechFields
 from omnihal.server.speech.translation import Call, clip_loader, translate
 
 MAX_WHOLE_CHARACTERS = 30_000
 MAX_STREAMED_CHARACTERS = 1_000_000
-MAX_WHOLE_BYTES = 512 * MIB
 
 
 @dataclass
@@ -38,20 +36,6 @@ class Outcome:
         return {"input_tokens": self.prompt_tokens, "output_tokens": self.frames, "total_tokens": total}
 
 
-class Allowance:
-    """The bytes of whole clips that one reply may hold. A batch's items share it."""
-
-    def __init__(self) -> None:
-        self._left, self._lock = MAX_WHOLE_BYTES, threading.Lock()
-
-    def take(self, size: int) -> None:
-        with self._lock:
-            self._left -= size
-            if self._left < 0:
-                message = f"the audio passes {MAX_WHOLE_BYTES // MIB} MiB; stream it, or send less text"
-                raise ApiError(413, message, param="input", code="too_large")
-
-
 def check_input(text: str, streamed: bool) -> None:
     most = MAX_STREAMED_CHARACTERS if streamed else MAX_WHOLE_CHARACTERS
     if len(text) > most:
@@ -67,7 +51,7 @@ async def check_session(fields: SpeechFields, service: Service) -> Call:
     speaker = service.speaker
 
     def check(run: Run) -> Iterator[Call]:
-        call = translate(fields, service, speaker, clip_loader(service, run.cancellation))
+        call = translate(fields, service, speaker, clip_loader(service, run))
         speaker.stream([], call.options, streamed=True).close()
         yield call
 

@@ -2,16 +2,17 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass, field, replace
+from functools import partial
 from typing import Any
 
 from omnihal.audio.encoding import FORMATS, Format
 from omnihal.models.qwen3_tts import SpeechFrontEnd, SpeechOptions
 from omnihal.models.qwen3_tts.blueprint import TASKS
 from omnihal.models.sampling import GREEDY_BELOW
-from omnihal.runtime.cancellation import Cancellation
 from omnihal.runtime.messages import Sampling
-from omnihal.server.bodies import MIB
+from omnihal.server.budget import MIB
 from omnihal.server.errors import ApiError
+from omnihal.server.job import Run
 from omnihal.server.media import load_media
 from omnihal.server.service import Service
 from omnihal.server.speech.fields import SpeechFields
@@ -39,10 +40,8 @@ def format_of(fields: SpeechFields) -> Format:
     return FORMATS[fields.response_format or ("mp3" if is_openai_model(fields.model) else "wav")]
 
 
-def clip_loader(service: Service, cancellation: Cancellation) -> ClipLoader:
-    return lambda source: load_media(
-        source, service.options, param="ref_audio", max_bytes=MAX_CLIP_BYTES, cancellation=cancellation
-    )
+def clip_loader(service: Service, run: Run) -> ClipLoader:
+    return partial(load_media, options=service.options, run=run, param="ref_audio", max_bytes=MAX_CLIP_BYTES)
 
 
 def translate(fields: SpeechFields, service: Service, speaker: Speaker, load: ClipLoader) -> Call:

@@ -7,9 +7,11 @@ from typing import Annotated, Any
 from fastapi import APIRouter, Form, Request, UploadFile
 
 from omnihal.models.qwen3_tts.blueprint import TASKS
-from omnihal.server.bodies import MIB, body_limit
-from omnihal.server.errors import FINAL, ApiError
+from omnihal.server.bodies import body_limit
+from omnihal.server.budget import MIB
+from omnihal.server.errors import FINAL, ApiError, blaming
 from omnihal.server.gate import has_key
+from omnihal.server.job import Run
 from omnihal.server.media import load_media
 from omnihal.server.service import Served, Service
 from omnihal.server.speech.names import OPENAI_VOICES
@@ -71,10 +73,10 @@ async def create_voice(
     if name.strip().lower() in service.options.voice_aliases:
         raise ApiError(400, "a --voice-alias of the server has this name; choose another", param="name")
 
-    def save() -> Voice:
-        clip = load_media(audio_sample, service.options, param="audio_sample", max_bytes=MAX_CLIP_BYTES)
+    def save(run: Run) -> Voice:
+        clip = load_media(audio_sample, service.options, run, param="audio_sample", max_bytes=MAX_CLIP_BYTES)
         store = service.voices
-        with _saving:
+        with _saving, blaming({"ref_audio": "audio_sample", "description": "speaker_description"}):
             if name not in store and len(store.list()) >= MAX_VOICES:
                 message = f"the server has {MAX_VOICES} saved voices, which is the most; delete one"
                 raise ApiError(400, message, code="too_many_voices")
@@ -86,7 +88,7 @@ async def create_voice(
                 message = f"the voice {name!r} exists already; delete it, or send replace=true"
                 raise ApiError(409, message, param="name", code="voice_exists", headers=FINAL) from None
 
-    record = _record(await service.call(request, lambda run: save()))
+    record = _record(await service.call(request, save))
     return record | {"success": True, "voice": record}
 
 

@@ -9,35 +9,39 @@ from fastapi import APIRouter, Request, Response
 from pydantic import Field
 
 from omnihal.models.sensenova import MOST_IMAGES
-from omnihal.models.text import TextOptions
-from omnihal.server.bodies import MAX_JSON_BYTES, Items, body_limit
+from omnihal.models.text import MOST_MESSAGES, TextOptions
+from omnihal.server.bodies import MAX_JSON_BYTES, body_limit
 from omnihal.server.errors import ApiError
 from omnihal.server.job import Run
 from omnihal.server.photos import Photos
+from omnihal.server.schema import Items
 from omnihal.server.service import Served, Service
 from omnihal.server.text.fields import Likeliest, TextBody
 from omnihal.server.text.messages import Message, Turn
 from omnihal.server.text.pictures import picture_choices, refuse_image_fields
 from omnihal.server.text.reply import Choice, Json, Names, Usage, counted, reply
 from omnihal.server.text.tokens import alternatives, finite, token_name
+from omnihal.server.unsupported import UNSUPPORTED
 from omnihal.text.results import TextChunk
 from omnihal.text.writer import Writer
 
 router = APIRouter()
 
-MAX_MESSAGES = 10_000
 _NAMES = Names("chatcmpl", "chat.completion", "chat.completion.chunk")
 
 TokenCount = Annotated[int, Field(ge=1, lt=2**31)]
 
 
 class ChatBody(TextBody):
-    messages: Annotated[Items[Message], Field(min_length=1, max_length=MAX_MESSAGES)]
+    messages: Annotated[Items[Message], Field(min_length=1, max_length=MOST_MESSAGES)]
     modalities: Items[str] | None = None
     max_completion_tokens: TokenCount | None = None
     max_tokens: TokenCount | None = None
     logprobs: bool | None = None
     top_logprobs: Likeliest | None = None
+
+    def synonyms(self) -> dict[str, str]:
+        return super().synonyms() | {"prompt": "messages", "role": "messages"}
 
 
 @router.post("/v1/chat/completions")
@@ -59,7 +63,7 @@ def _asks_for_picture(modalities: list[str], service: Service) -> bool:
     offered = ["text", "image"] if service.kind == "image" else ["text"]
     if others := [each for each in modalities if each not in offered]:
         message = f"modalities asks for {reprlib.repr(others[0])}, and this model gives: {', '.join(offered)}"
-        raise ApiError(400, message, param="modalities", code="unsupported_parameter")
+        raise ApiError(400, message, param="modalities", code=UNSUPPORTED)
     return "image" in modalities
 
 
@@ -68,19 +72,18 @@ def _opening(content: str | None) -> Json:
 
 
 def _text_choices(service: Service, body: ChatBody, turns: list[Turn]) -> list[Choice]:
-    if service.kind == "image":
-        refuse_image_fields(body)
     each = body.options(
-        max_tokens=body.max_completion_tokens or body.max_tokens,
+        max_tokens=min(filter(None, (body.max_completion_tokens, body.max_tokens)), default=None),
         logprobs=(body.top_logprobs or 0) if body.logprobs else None,
     )
+    refuse_image_fields(service, body)
     photos = Photos({param: url for turn in turns for param, url in turn.photos.items()}, service.options)
     if len(photos.sources) > MOST_IMAGES:
         raise ApiError(400, f"a chat may hold at most {MOST_IMAGES} images; send fewer", param="messages")
     writer, streamed = service.writer, bool(body.stream)
 
     def choice(options: TextOptions, run: Run, usage: Usage) -> Iterator[Json]:
-        with photos.opened(run.cancellation) as files:
+        with photos.opened(run) as files:
             messages: Any = [turn.message(files) for turn in turns]
             chunks = counted(writer.stream(messages, options, streamed, run.cancellation), run, usage)
         return _deltas(writer, chunks) if streamed else (_whole(writer, chunk) for chunk in chunks)

@@ -10,13 +10,14 @@ from fastapi import APIRouter, Request, Response
 from pydantic import Field
 
 from omnihal.models.text import TextOptions
-from omnihal.server.bodies import Items
 from omnihal.server.errors import ApiError
 from omnihal.server.job import Run
+from omnihal.server.schema import Items
 from omnihal.server.service import Served
 from omnihal.server.text.fields import MAX_CHOICES, Likeliest, TextBody
 from omnihal.server.text.reply import Json, Names, Usage, counted, reply
 from omnihal.server.text.tokens import alternatives, finite, token_name
+from omnihal.server.unsupported import UNSUPPORTED
 from omnihal.text.results import Logprobs, TextChunk
 from omnihal.text.writer import Writer
 
@@ -49,7 +50,7 @@ async def completions(body: CompletionBody, request: Request, service: Served) -
     service.check_kind("text")
     service.check_model(body.model)
     if body.best_of not in (None, 1, body.n):
-        raise ApiError(400, "best_of is not supported; use n", param="best_of", code="unsupported_parameter")
+        raise ApiError(400, "best_of is not supported; use n", param="best_of", code=UNSUPPORTED)
     wanted = [n for n in (body.prompt_logprobs, body.logprobs if body.echo else None) if n is not None]
     each = body.options(
         max_tokens=1 if body.max_tokens == 0 else body.max_tokens,  # The engine always draws one.

@@ -6,8 +6,8 @@ from pydantic import BaseModel, ConfigDict, Field
 
 from omnihal.models.text import TextOptions
 from omnihal.runtime.readings import MOST_LIKELIEST
-from omnihal.server.bodies import Items
 from omnihal.server.errors import ApiError
+from omnihal.server.schema import Items
 from omnihal.server.unsupported import REQUEST, refuse_unsupported
 
 MAX_CHOICES = 128
@@ -63,16 +63,24 @@ class TextBody(Fields):
         seed = self.seed
         return [shared if seed is None else shared | {"seed": (seed + i) % 2**64} for i in range(self.n or 1)]
 
+    def synonyms(self) -> dict[str, str]:
+        """From the library's arguments to the fields that gave them, where those differ."""
+        return {"json_schema": "response_format"} if self.json_schema is None else {}
+
     def _schema(self) -> dict[str, Any] | None:
         form = self.response_format
+        if (
+            form
+            and form.type != "json_schema"
+            and (form.json_schema or (form.model_extra or {}).get("schema"))
+        ):
+            raise ApiError(400, "a schema needs the type json_schema", param="response_format.type")
         if form is None or form.type == "text":
             return self.json_schema
         if self.json_schema is not None or self.regex:
             message = "give one of response_format, json_schema and regex"
             raise ApiError(400, message, param="response_format")
         if form.type == "json_object":
-            if form.json_schema or (form.model_extra or {}).get("schema"):
-                raise ApiError(400, "a schema needs the type json_schema", param="response_format.type")
             return {"type": "object"}
         if form.json_schema is None:
             message = "the type json_schema needs response_format.json_schema.schema"

@@ -6,10 +6,10 @@ from dataclasses import dataclass
 from typing import Literal
 
 from omnihal.models.sensenova.prompts import PLACEHOLDER
-from omnihal.server.bodies import Items
 from omnihal.server.errors import ApiError
+from omnihal.server.schema import Items
 from omnihal.server.text.fields import Fields
-from omnihal.server.unsupported import MESSAGE, refuse_unsupported
+from omnihal.server.unsupported import MESSAGE, UNSUPPORTED, refuse_unsupported
 
 
 @dataclass(frozen=True)
@@ -19,7 +19,7 @@ class Turn:
     photos: dict[str, str]
     """URLs, by the field that holds each."""
 
-    def message(self, files: Mapping[str, bytes]) -> dict[str, object]:
+    def message(self, files: Mapping[str, object]) -> dict[str, object]:
         images = {"images": [files[param] for param in self.photos]} if self.photos else {}
         return {"role": self.role, "content": self.content, **images}
 
@@ -78,7 +78,7 @@ def _text(part: Part, sees: bool, where: str) -> str:
     if part.type != "text":
         read = "text and image_url" if sees else "text"
         message = f"{where} is of type {reprlib.repr(part.type)}, and this model reads only {read}"
-        raise ApiError(400, message, param=where, code="unsupported_parameter")
+        raise ApiError(400, message, param=where, code=UNSUPPORTED)
     if part.text is None:
         raise ApiError(400, f"{where} has no text", param=f"{where}.text")
     return part.text

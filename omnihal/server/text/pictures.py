@@ -17,13 +17,15 @@ from omnihal.server.text.reply import Choice, Json, Usage
 from omnihal.server.unsupported import REQUEST, refuse_unsupported
 
 _OF_TEXT = ("stop", "json_schema", "regex", "logprobs", "logprob_token_ids", "ignore_eos")
+_SHARED = {"n", "seed", "temperature", "top_p", "top_k", "repetition_penalty"}
 
 
-def refuse_image_fields(body: TextBody) -> None:
+def refuse_image_fields(service: Service, body: TextBody) -> None:
     """For a chat whose reply is text."""
     for name in (*ImageFields.model_fields, *SYNONYMS, *NESTS):
         if (body.model_extra or {}).get(name):
-            raise ApiError(400, f'{name} is for drawing; set modalities to ["image"]', param=name)
+            way_out = 'set modalities to ["image"]' if service.kind == "image" else "leave it out"
+            raise ApiError(400, f"{name} is for drawing; {way_out}", param=name)
 
 
 def picture_choices(service: Service, body: TextBody, turns: Sequence[Turn]) -> list[Choice]:
@@ -64,15 +66,18 @@ def picture_choices(service: Service, body: TextBody, turns: Sequence[Turn]) -> 
 
 def _fields(body: TextBody) -> ImageFields:
     extra = body.model_extra or {}
-    refuse_unsupported(extra, {name: each for name, each in REQUEST.items() if name != "extra_params"})
+    refuse_unsupported(extra, {name: each for name, each in REQUEST.items() if name not in NESTS})
     asked = [name for name in _OF_TEXT if getattr(body, name)]
     asked += ["response_format"] if body.response_format and body.response_format.type != "text" else []
     if asked:
         raise ApiError(400, f"{asked[0]} is for a reply of text; leave it out", param=asked[0])
     try:
-        fields = ImageFields.model_validate(extra | {"n": body.n, "seed": body.seed})
+        fields = ImageFields.model_validate(extra | body.model_dump(include=_SHARED))
     except ValidationError as error:
         raise as_api_error(error) from None
+    for name in ("max_completion_tokens", "max_tokens"):
+        if fields.think and getattr(body, name):
+            raise ApiError(400, f"{name} cannot bound the thought before a picture; leave it out", param=name)
     if fields.previews:
         raise ApiError(400, "a chat has no previews; use /v1/images/generations", param="partial_images")
     return fields

@@ -11,8 +11,9 @@ from typing import Any
 
 from fastapi import Request, Response
 
+from omnihal.server.errors import blaming
 from omnihal.server.job import Run
-from omnihal.server.responses import EVENT_STREAM, JobResponse, event, json_response
+from omnihal.server.responses import EVENT_STREAM, Allowance, JobResponse, event, json_response
 from omnihal.server.service import Service
 from omnihal.server.text.fields import TextBody
 from omnihal.text.results import TextChunk
@@ -65,7 +66,9 @@ async def reply(
     usages = [Usage() for _ in choices]
 
     def entries(index: int, run: Run) -> Iterator[Json]:
-        return ({"index": index} | entry for entry in choices[index](run, usages[index]))
+        with blaming(body.synonyms()):
+            checked = choices[index](run, usages[index])
+        return ({"index": index} | entry for entry in checked)
 
     def usage() -> Json:
         prompt = sum(each.prompt_tokens for each in usages[:: body.n or 1])
@@ -73,9 +76,10 @@ async def reply(
         return {"prompt_tokens": prompt, "completion_tokens": completion, "total_tokens": prompt + completion}
 
     if not body.stream:
+        allowance = Allowance(None)
 
         def written(index: int, run: Run) -> Iterator[tuple[int, bytes]]:
-            return ((index, json.dumps(entry, allow_nan=False).encode()) for entry in entries(index, run))
+            return ((index, _encoded(entry, allowance)) for entry in entries(index, run))
 
         results = await service.start(*(partial(written, i) for i in range(len(choices)))).collect(request)
         return json_response(head | {"usage": usage()}, "choices", [each for _, each in sorted(results)])
@@ -102,3 +106,9 @@ async def reply(
         opening=b"".join(openings),
         keep_alive=keep_alive,
     )
+
+
+def _encoded(entry: Json, allowance: Allowance) -> bytes:
+    encoded = json.dumps(entry, allow_nan=False).encode()
+    allowance.take(len(encoded))
+    return encoded

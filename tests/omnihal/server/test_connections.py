@@ -1,6 +1,7 @@
 """uvicorn as the server configures it, with short limits, around an application that has no model."""
 
 import asyncio
+import json
 import socket
 import threading
 from contextlib import suppress
@@ -13,13 +14,16 @@ pytest.importorskip("fastapi")
 import httpx
 import uvicorn
 from fastapi import FastAPI, Request, Response, WebSocket
+from websockets.exceptions import ConnectionClosedError
 from websockets.sync.client import connect
 
-from omnihal.server.connections import configure
+from omnihal.server import connections
+from omnihal.server.budget import Budget
+from omnihal.server.gate import MAX_HEAD_BYTES
 from tests.servers import wait_until
 
 LIMIT = 0.5
-app = FastAPI()
+app, budget = FastAPI(), Budget()
 
 
 @app.post("/echo")
@@ -40,10 +44,17 @@ async def late(websocket: WebSocket):
     await websocket.send_text("late")
 
 
+@app.websocket("/lengths")
+async def lengths(websocket: WebSocket):
+    await websocket.accept()
+    async for message in websocket.iter_text():
+        await websocket.send_text(str(len(message)))
+
+
 @pytest.fixture(scope="module")
 def server():
     with socket.create_server(("127.0.0.1", 0)) as listener:
-        port, config = listener.getsockname()[1], configure(app, listener, stall_seconds=LIMIT)
+        port, config = listener.getsockname()[1], connections.configure(app, listener, LIMIT, budget)
         config.timeout_keep_alive = LIMIT
         host = uvicorn.Server(config)
         thread = threading.Thread(target=host.run, args=([listener],))
@@ -90,3 +101,46 @@ def test_a_reply_that_nobody_reads_is_let_go(server):
 
 def test_a_sockets_reader_has_as_long_as_any_other(server):
     assert server.config.ws_ping_timeout == LIMIT
+
+
+@pytest.mark.parametrize(
+    ("sent", "status"),
+    [
+        (b"Hello there\r\n\r\n", 400),
+        (b"POST /echo HTTP/1.1\r\nHost: here\r\nTransfer-Encoding: chunked\r\n\r\nzz\r\n", 400),
+        (b"GET /" + b"a" * (MAX_HEAD_BYTES - 4), 431),
+    ],
+    ids=["line", "chunk", "size"],
+)
+def test_what_is_not_http_gets_the_envelope(server, sent, status):
+    with socket.create_connection(("127.0.0.1", server.port), timeout=10) as link:
+        link.sendall(sent)
+        head, _, body = link.makefile("rb").read().partition(b"\r\n\r\n")
+    assert head.startswith(b"HTTP/1.1 %d" % status)
+    assert json.loads(body)["error"]["type"] == "invalid_request_error"
+
+
+def test_a_bad_chunk_after_the_reply_only_closes_the_connection(server, caplog):
+    with socket.create_connection(("127.0.0.1", server.port), timeout=10) as link:
+        link.sendall(b"POST /none HTTP/1.1\r\nHost: here\r\nTransfer-Encoding: chunked\r\n\r\n")
+        assert link.recv(12) == b"HTTP/1.1 404"
+        link.sendall(b"zz\r\n")
+        assert b"HTTP" not in link.makefile("rb").read()
+    assert "LocalProtocolError" not in caplog.text
+
+
+@pytest.mark.parametrize("flood", ["pings", "fragments"])
+def test_a_socket_holds_little_below_the_application(server, monkeypatch, flood):
+    monkeypatch.setattr(connections, "MAX_BACKLOG_BYTES", 2000)
+    monkeypatch.setattr(connections, "MAX_FRAGMENTS", 10)
+    with connect(f"ws://127.0.0.1:{server.port}/lengths", proxy=None) as client:
+        assert "Sec-WebSocket-Extensions" not in client.response.headers  # No message is compressed.
+        for _ in range(5):
+            client.send("a" * 1000)
+            assert client.recv(10) == "1000"
+        with pytest.raises(ConnectionClosedError):
+            for index in range(30 if flood == "pings" else 0):
+                client.ping(b"%100d" % index)
+            client.send(["a"] * 30 if flood == "fragments" else "a")
+            client.recv(10)
+    wait_until(lambda: not budget.total, 10)

@@ -192,7 +192,11 @@ def test_formats_and_compression(server):
         ({"guidance_scale": 2, "true_cfg_scale": 3}, "true_cfg_scale"),
         ({"size": "large"}, "size"),
         ({"size": "64x64", "width": 32, "height": 32}, "size"),
-        ({"size": "4096x4096"}, None),
+        ({"size": "4096x4096"}, "size"),
+        ({"size": "65x64"}, "size"),
+        ({"cfg_interval": [1, 0]}, "cfg_interval"),
+        ({"temperature": 0.7}, "temperature"),
+        ({"extra_body": {"extra_params": {"steps": 1}}}, "extra_body.extra_params"),
         ({"n": 11}, "n"),
         ({"steps": 0}, "steps"),
     ],
@@ -200,9 +204,7 @@ def test_formats_and_compression(server):
 )
 def test_what_cannot_be_honoured_is_refused_alike_on_every_route(server, fields, param):
     for response in on_every_route(server, fields):
-        assert response.status_code == 400 and param in (None, response.json()["error"]["param"]), (
-            response.text
-        )
+        assert response.status_code == 400 and response.json()["error"]["param"] == param, response.text
 
 
 def test_no_odd_value_in_any_field_is_a_500(server):
@@ -302,6 +304,9 @@ def test_chat_draws_and_edits_whole_and_streamed(server):
     [
         ({"modalities": ["image"], "messages": [said("A fox."), said("Redder.")]}, "messages"),
         ({"modalities": ["image"], "regex": "a"}, "regex"),
+        ({"modalities": ["image"], "think": True, "max_tokens": 5}, "max_tokens"),
+        ({"messages": [said(part(PHOTO_URL), part("data:;base64,AAAA"))]}, "messages[0].content[1]"),
+        ({"messages": [said("word " * 3000)]}, "messages"),
         ({"modalities": ["audio"]}, "modalities"),
         ({"size": "64x64"}, "size"),
         ({"messages": [said(part(PHOTO_URL)) | {"role": "assistant"}]}, "messages[0].content[0]"),

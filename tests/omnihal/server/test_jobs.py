@@ -10,6 +10,7 @@ pytest.importorskip("fastapi")
 
 from omnihal.runtime.errors import EngineError, InvalidRequest
 from omnihal.server import job as jobs
+from omnihal.server.budget import Budget
 from omnihal.server.errors import ApiError
 from omnihal.server.job import BUFFERED_ITEMS, Job, Run
 from omnihal.server.metrics import Metrics
@@ -17,9 +18,19 @@ from omnihal.server.responses import JobResponse
 
 
 def begin(*works, stall_seconds=60):
-    job, released = Job(works, Metrics(), stall_seconds), threading.Event()
+    job, released = Job(works, Metrics(), Budget(), stall_seconds), threading.Event()
     job.begin(lambda job: released.set())
     return job, released
+
+
+def test_work_never_runs_on_the_event_loop():
+    def work(run):
+        yield threading.current_thread()
+
+    async def main():
+        return [thread async for thread in begin(work, work)[0]]
+
+    assert len(set(asyncio.run(main())) - {threading.current_thread()}) == 2
 
 
 def test_a_reader_that_stalls_holds_little_and_is_dropped():
@@ -95,7 +106,7 @@ def test_any_work_can_refuse_before_the_first_item():
 def test_an_underrun_is_audio_that_comes_after_the_last_ran_out(monkeypatch):
     metrics, clock = Metrics(), [0.0]
     monkeypatch.setattr(jobs, "monotonic", lambda: clock[0])
-    run = Run(metrics)
+    run = Run(metrics, Budget())
     for clock[0] in (5, 5.5, 6.9, 9, 9.9):  # A second each: only the fourth is late.
         run.output(1)
     run.excuse(100)

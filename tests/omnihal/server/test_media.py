@@ -17,19 +17,25 @@ pytest.importorskip("fastapi")
 
 from starlette.datastructures import UploadFile
 
-from omnihal.runtime.cancellation import Cancellation
 from omnihal.runtime.errors import Cancelled
 from omnihal.server import media
+from omnihal.server.budget import Budget
 from omnihal.server.errors import ApiError
+from omnihal.server.job import Run
+from omnihal.server.metrics import Metrics
 from omnihal.server.options import ServerOptions
 
 CLIP = bytes(range(250))
 BASE64 = base64.b64encode(CLIP).decode()
 
 
-def load(source, folder=None, hosts=(), cancellation=None):
+def new_run():
+    return Run(Metrics(), Budget())
+
+
+def load(source, folder=None, hosts=(), run=None):
     options = ServerOptions(allowed_local_media_path=folder, allowed_media_domain=tuple(hosts))
-    return media.load_media(source, options, param="clip", max_bytes=len(CLIP), cancellation=cancellation)
+    return media.load_media(source, options, run or new_run(), param="clip", max_bytes=len(CLIP))
 
 
 def refusal(source, status=400, **options):
@@ -133,6 +139,13 @@ def test_every_source_has_the_same_size_limit(folder, site):
         refusal(source, 413, folder=folder, hosts=[site.host])
 
 
+def test_what_is_fetched_counts_as_held(folder, site):
+    run = new_run()
+    for source in ("a clip.wav", f"{site.url}/clip/", f"data:;base64,{BASE64}"):
+        load(source, folder, [site.host], run)
+    assert run.share.size == 2 * len(CLIP)
+
+
 def test_a_file_is_read_only_from_the_allowed_folder(folder):
     path = folder / "a clip.wav"
     (folder / "link").symlink_to(path)
@@ -194,9 +207,9 @@ def test_an_error_page_or_a_packed_body_is_not_taken(site):
 
 
 def test_a_download_that_trickles_ends_at_the_limit_or_with_its_request(site, monkeypatch):
-    cancellation = Cancellation()
-    threading.Timer(0.1, cancellation.cancel).start()
+    run = new_run()
+    threading.Timer(0.1, run.cancellation.cancel).start()
     with pytest.raises(Cancelled):
-        load(f"{site.url}/slow/", hosts=[site.host], cancellation=cancellation)
+        load(f"{site.url}/slow/", hosts=[site.host], run=run)
     monkeypatch.setattr(media, "DOWNLOAD_SECONDS", 0.3)
     assert "took more than" in refusal(f"{site.url}/slow/", hosts=[site.host])

@@ -18,7 +18,7 @@ import openai
 from websockets.exceptions import InvalidStatus
 from websockets.sync.client import connect
 
-from omnihal.server import bodies
+from omnihal.server import bodies, gate, json_shape
 from tests.servers import serve, wait_until
 
 pytestmark = pytest.mark.filterwarnings("ignore:deprecated")  # What openai says of /v1/completions.
@@ -188,11 +188,12 @@ def test_the_key_guards_all_but_the_probes(server):
         ({"Content-Length": "100", "Authorization": "Bearer wrong"}, b"", 401),
         ({"Content-Length": str(bodies.DEFAULT_BYTES + 1)}, b"", 413),
         ({"Transfer-Encoding": "chunked"}, b"fffffff\r\n" + b" " * (bodies.DEFAULT_BYTES + 1), 413),
-        ({"Content-Length": "1000000"}, b'{"json_schema":' + b'{"items":' * bodies.MAX_DEPTH, 400),
-        ({"Content-Length": "8000000"}, b'{"prompt":[' + b"1," * (bodies.MAX_VALUES + 1), 413),
-        ({"Content-Length": "8000000"}, b'{"prompt":[' + b"{}," * bodies.MAX_OBJECTS, 413),
+        ({"Content-Length": "1000000"}, b'{"json_schema":' + b'{"items":' * json_shape.MAX_DEPTH, 400),
+        ({"Content-Length": "8000000"}, b'{"prompt":[' + b"1," * (json_shape.MAX_VALUES + 1), 413),
+        ({"Content-Length": "8000000"}, b'{"prompt":[' + b"{}," * json_shape.MAX_OBJECTS, 413),
+        ({"Content-Length": "100", "Cookie": "a" * gate.MAX_HEAD_BYTES}, b"", 431),
     ],
-    ids=["key", "length", "chunked", "depth", "values", "objects"],
+    ids=["key", "length", "chunked", "depth", "values", "objects", "headers"],
 )
 def test_a_body_is_refused_before_it_has_all_been_sent(server, headers, start, status):
     with connection(server) as link:
@@ -221,9 +222,13 @@ def test_a_body_is_refused_before_it_has_all_been_sent(server, headers, start, s
         (b'{"prompt": [1], "top_p": 1' + b"0" * 400 + b"}", "top_p"),
         (b'{"prompt": [1], "seed": 1' + b"0" * 5000 + b"}", None),
         (b'{"prompt": [1], "max_tokens": "5"}', "max_tokens"),
-        (b'{"prompt": [1], "n": 6}', None),
-        (b'{"prompt": [[1], [64]], "stream": true}', None),
+        (b'{"prompt": [1], "n": 6}', "n"),
+        (b'{"prompt": [[1], [64]], "stream": true}', "prompt"),
         (b'{"prompt": [1], "\\ud800": 1, "top_k": "\\ud800"}', None),
+        (b'{"prompt": [1], "stop": [""]}', "stop"),
+        (b'{"prompt": [1], "do_sample": false}', "do_sample"),
+        (b'{"prompt": [1], "extra_body": {"top_k": 1}}', "extra_body"),
+        (b'{"prompt": [1], "response_format": {"type": "text", "schema": {"a": 1}}}', "response_format.type"),
         (b'{"prompt": [1], "suffix": "x"}', "suffix"),
         (b'{"prompt": [1], "max_completion_tokens": 2}', "max_completion_tokens"),
     ],

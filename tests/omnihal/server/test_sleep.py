@@ -82,6 +82,8 @@ def test_nobody_else_puts_it_to_sleep(server, custom_voice_server, monkeypatch):
         assert custom_voice_server.http.get(path).status_code == 405
     assert server.http.post("/sleep?level=3").json()["error"]["param"] == "level"
     assert server.http.post("/v1/omni/sleep", json={"level": 0}).json()["error"]["param"] == "level"
+    for path, misplaced in (("/sleep", {"json": {"level": 2}}), ("/v1/omni/sleep", {"params": {"level": 1}})):
+        assert server.http.post(path, **misplaced).json().get("error", {}).get("param") == "level"
     monkeypatch.setattr(server.service, "options", replace(server.service.options, may_sleep=False))
     assert code(server.http.post("/sleep")) == (400, "sleep_unavailable")
     assert state(server) == state(custom_voice_server) == (False, 200, 200)

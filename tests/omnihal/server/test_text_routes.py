@@ -75,7 +75,7 @@ def test_a_stream_adds_up_to_the_whole_reply(chat, whole):
 
 
 def test_stop_strings_and_the_token_limit_end_a_reply(chat):
-    (stopped,), (cut,) = chat(stop=[" of Fr"]).choices, chat(max_completion_tokens=2).choices
+    (stopped,), (cut,) = chat(stop=[" of Fr"]).choices, chat(max_tokens=2).choices
     assert (stopped.message.content, stopped.finish_reason) == ("The capital", "stop")
     assert (cut.message.content, cut.finish_reason) == ("The capital", "length")
 
@@ -161,6 +161,12 @@ def test_prompts_may_be_ids_or_lists_and_may_stream(complete):
         ({"modalities": ["image"]}, "modalities"),
         ({"store": True}, "store"),
         ({"min_p": 0.1}, "min_p"),
+        ({"think": True}, "think"),
+        ({"system": "Be brief."}, "system"),
+        (
+            {"response_format": {"type": "json_schema", "json_schema": {"schema": {"type": "a"}}}},
+            "response_format",
+        ),
         ({"top_logprobs": 2}, "top_logprobs"),
         ({"response_format": {"type": "json_schema"}}, "response_format.json_schema"),
         ({"messages": [{"role": "user", "content": [{"type": "image_url"}]}]}, "messages[0].content[0]"),
@@ -195,3 +201,4 @@ def test_what_the_library_refuses_is_a_400_before_the_stream(server, fields):
         "/v1/chat/completions", content=body, headers={"Content-Type": "application/json"}
     )
     assert response.status_code == 400, response.text
+    assert [response.json()["error"]["param"]] == list(fields), response.text

@@ -133,6 +133,10 @@ def test_what_livekit_sends(server):
     assert events(lines[-1])[0]["usage"]["input_tokens"] > 0
 
 
+def test_stream_false_gives_a_whole_clip_of_pcm_too(server):
+    assert speak(server, response_format="pcm", stream=False).headers.get("x-finish-reason") == "length"
+
+
 def test_the_accept_header_asks_for_events(server):
     response = speak(server, headers={"Accept": "text/event-stream"}, stream=True)
     assert events(response.text)[-1]["type"] == "speech.audio.done"
@@ -148,6 +152,7 @@ def test_the_accept_header_asks_for_events(server):
         ({"extra_params": {"top_k": 1}}, {"do_sample": False}),
         ({"temperature": 0.3, "subtalker_temperature": 0.3}, {"temperature": 0.3}),
         ({"max_new_tokens": 3}, {"max_frames": 2}),
+        ({"extra_params": {"instruct": "Whisper."}}, {"instructions": "Whisper."}),
     ],
 )
 def test_two_names_for_one_thing_act_alike(server, one, other):
@@ -220,6 +225,10 @@ def test_a_first_chunk_can_be_made_longer(server):
         ({"max_new_tokens": 1}, 400, "max_new_tokens"),
         ({"word_timestamps": True}, 400, "word_timestamps"),
         ({"hidden_states": True}, 400, "hidden_states"),
+        ({"n": 2}, 400, "n"),
+        ({"min_p": 0.1}, 400, "min_p"),
+        ({"extra_params": {"top_j": 1}}, 400, "extra_params.top_j"),
+        ({"ref_text": "Hi."}, 400, "ref_text"),
         ({"suppress_bootstrap_silence": True}, 400, "suppress_bootstrap_silence"),
         ({"stage_params": {"talker": {"top_k": 1}}}, 400, "stage_params"),
         ({"subtalker_top_k": 5}, 400, "subtalker_top_k"),
@@ -235,19 +244,24 @@ def test_what_cannot_be_honoured_is_refused_by_name(server, body, status, param)
 
 
 @pytest.mark.parametrize(
-    ("body", "cause"),
+    ("body", "cause", "param"),
     [
-        ({"voice": "alloy"}, "POST /v1/audio/voices"),
-        ({"ref_audio": data_url(SHORT_CLIP)}, "ref_text"),
-        ({"ref_audio": "data:;base64,AAAA", "ref_text": "Hi."}, "not audio"),
-        ({"ref_audio": str(SHORT_CLIP), "ref_text": "Hi."}, "--allowed-local-media-path"),
-        ({"speaker_embedding": [0.5] * 7}, "48 numbers"),
-        ({"speaker_embedding": [0.5] * 48, "instructions": "Whisper."}, "takes no instructions"),
-        ({"speaker_embedding": [0.5] * 48, "input": "\ud800"}, "Unicode"),
+        ({"voice": "alloy"}, "POST /v1/audio/voices", "voice"),
+        ({"ref_audio": data_url(SHORT_CLIP)}, "ref_text", "ref_text"),
+        ({"ref_audio": "data:;base64,AAAA", "ref_text": "Hi."}, "not audio", "ref_audio"),
+        ({"ref_audio": str(SHORT_CLIP), "ref_text": "Hi."}, "--allowed-local-media-path", "ref_audio"),
+        ({"speaker_embedding": [0.5] * 7}, "48 numbers", "speaker_embedding"),
+        (
+            {"speaker_embedding": [0.5] * 48, "instructions": "Whisper."},
+            "takes no instructions",
+            "instructions",
+        ),
+        ({"speaker_embedding": [0.5] * 48, "input": "\ud800"}, "Unicode", "input"),
     ],
 )
-def test_a_bad_clone_names_its_cause(base_server, body, cause):
-    assert cause in refusal(speak(base_server, **body))["message"]
+def test_a_bad_clone_names_its_cause(base_server, body, cause, param):
+    error = refusal(speak(base_server, **body))
+    assert cause in error["message"] and error["param"] == param
 
 
 def test_the_next_request_is_served_after_those(base_server):

@@ -1,8 +1,10 @@
 """The speech routes under other options, and with planted faults. The application runs in this process."""
 
+import asyncio
 import json
 from contextlib import closing
 from dataclasses import replace
+from types import SimpleNamespace
 
 import pytest
 
@@ -10,11 +12,12 @@ pytest.importorskip("fastapi")
 pytest.importorskip("av")
 
 import httpx
-from websockets.exceptions import ConnectionClosed
+from websockets.exceptions import ConnectionClosed, InvalidStatus
 from websockets.sync.client import connect
 
 from omnihal.runtime.errors import EngineError
-from omnihal.server.speech import synthesis, voices
+from omnihal.server import budget, responses
+from omnihal.server.speech import sockets, synthesis, voices
 from omnihal.server.speech.realtime import RESPONSES_AT_ONCE
 from omnihal.speech.speaker import Speaker
 from tests.omnihal.server.speech.clients import assert_golden, clip, events, fields, refusal, speak
@@ -114,7 +117,7 @@ def test_so_is_a_folder_that_cannot_be_used(base, monkeypatch, tmp_path):
 
 
 def test_a_whole_clip_is_bounded_in_bytes_and_a_stream_is_not(design, monkeypatch):
-    monkeypatch.setattr(synthesis, "MAX_WHOLE_BYTES", 1000)
+    monkeypatch.setattr(responses, "MAX_WHOLE_BYTES", 1000)
     assert "stream it" in refusal(speak(design), 413)["message"]
     assert len(clip(design, stream=True)) > 1000
 
@@ -207,3 +210,43 @@ def test_a_server_that_is_stopping_finishes_a_batch(design, monkeypatch):
     monkeypatch.setattr(synthesis, "whole", stop_and_speak)
     body = {"items": [{"input": "Hi."}] * 4, "max_frames": 1}
     assert design.http.post("/v1/audio/speech/batch", json=body).json()["succeeded"] == 4
+
+
+def test_sockets_are_counted_and_one_too_many_is_refused(base, monkeypatch):
+    monkeypatch.setattr(sockets, "MAX_SOCKETS", 1)
+    with LiveClient(base), pytest.raises(InvalidStatus, match="429"):
+        connect(f"{base.ws_url}/v1/realtime", additional_headers=base.headers)
+    wait_until(lambda: not base.service.open_sockets, 10)
+
+
+def test_what_requests_and_sockets_hold_is_bounded_together_and_given_back(base, monkeypatch):
+    held, cloned = base.service.budget, {"ref_audio": "audio/ref_short.wav", "x_vector_only_mode": True}
+    size = SHORT_CLIP.stat().st_size
+    monkeypatch.setattr(budget, "ALWAYS_GRANTED", 1000)
+    monkeypatch.setattr(budget, "MAX_HELD_BYTES", size * 3 // 2)
+    with (
+        LiveClient(base) as live,
+        connect(f"{base.ws_url}/v1/realtime", additional_headers=base.headers) as realtime,
+    ):
+        live.configure(**cloned)
+        assert refusal(speak(base, **cloned), 429)["code"] == "queue_full"
+        realtime.recv(30)
+        realtime.send(json.dumps({"type": "session.update", "session": {"instructions": "a" * size}}))
+        assert json.loads(realtime.recv(30)).get("error", {}).get("code") == "queue_full"
+    wait_until(lambda: not held.total, 10)
+    clip(base, **cloned)
+    wait_until(lambda: not held.total, 10)
+
+
+def test_others_run_between_messages_that_came_together(base):
+    async def ready():
+        return {"type": "websocket.receive", "text": "{}"}
+
+    async def main():
+        other = asyncio.create_task(asyncio.sleep(0))
+        socket = sockets.Socket(SimpleNamespace(receive=ready), base.service)
+        for _ in range(5):
+            await socket.receive(60)
+        return other.done()
+
+    assert asyncio.run(main())

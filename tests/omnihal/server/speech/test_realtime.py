@@ -166,6 +166,8 @@ def test_what_is_not_supported_gets_an_error_and_the_socket_lives_on(connection)
             {"type": "response.create", "response": {"input": [1, 2]}},
             "response.input[0]",
         ),  # Only the first is read.
+        (update(temperature=0.6), "temperature"),
+        ({"type": "response.create", "response": {"metadata": {"a": "b" * 16_384}}}, "response.metadata"),
         (update(output_modalities=["text"]), "output_modalities"),
         (update(tools=[{"type": "function", "name": "f"}]), "tools"),
         (update(audio={"output": {"voice": "ryna"}}), "voice"),

@@ -96,7 +96,9 @@ def test_of_two_uploads_of_one_name_one_is_kept_and_the_other_is_told(server):
 
 
 def test_what_is_no_voice_is_refused_and_not_saved(server, custom_voice_server):
-    assert "not audio" in refusal(upload(server, "ada", b"not audio"))["message"]
+    error = refusal(upload(server, "ada", b"not audio"))
+    assert "not audio" in error["message"] and error["param"] == "audio_sample"
+    assert refusal(upload(server, "a" * 101))["param"] == "name"
     assert refusal(upload(server, ".."))["param"] == "name"
     assert refusal(upload(server, "ada", speaker_embedding="[1]"))["param"] == "speaker_embedding"
     assert "Base" in refusal(upload(custom_voice_server, "ada"))["message"]
