@@ -77,6 +77,9 @@ class DecoderStage:
         frames = [] if primer is None else list(primer)
         self._streams[id] = _Stream(id, streamed, frames, len(frames))
 
+    def __contains__(self, id: int) -> bool:
+        return id in self._streams
+
     @property
     def is_crowded(self) -> bool:
         return not self.free_slots and any(not s.slot and s.ready_chunk() for s in self._streams.values())

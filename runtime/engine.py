@@ -78,7 +78,6 @@ class Engine:
         self._in_flight: deque[_Launch] = deque()
         self._half_launched: tuple[Offer, Lease] | None = None
         self._open: set[int] = set()  # Of every kind.
-        self._requests: dict[int, Request] = {}
         self._fed_at: dict[int, float] = {}  # Of live requests.
         self._stalled = False
         self._gathered: dict[int, list[Output]] = {}  # Of requests that are not streamed.
@@ -110,16 +109,11 @@ class Engine:
         stages = self._stages
         self._open.add(id)
         self._stalled = False
-        if isinstance(request, Refinement):
-            assert stages.iterative is not None
-            stages.iterative.add(id, request)
-            return
-        self._requests[id] = request
-        stages.generator.add(id, request)
-        if request.live:
+        stages.add(id, request)
+        if isinstance(request, Request) and request.live:
             self._fed_at[id] = monotonic()
-        if request.decode and stages.decoder:
-            stages.decoder.add(id, request.streamed, request.primer)
+        if isinstance(request, Request) and not request.streamed:
+            self._gathered[id] = []
 
     def feed(self, feed: Feed) -> None:
         if self._fed_at.pop(feed.id, None) is None:  # It has ended.
@@ -140,7 +134,6 @@ class Engine:
             return
         self._stalled = False
         self._open.remove(id)
-        self._requests.pop(id, None)
         self._fed_at.pop(id, None)
         self._gathered.pop(id, None)
         self._urgency.forget(id)
@@ -210,7 +203,6 @@ class Engine:
         try:
             with self._lockstep.together("the wake"):
                 self._awake = Stages(self._model, self._scheduler)
-            with self._lockstep.together("the warm-up"):
                 if self._warm:
                     self.warm_up()
         except Exception as error:
@@ -219,10 +211,12 @@ class Engine:
             raise failure from failure.__cause__
         self._model.drop_host_copy()
 
+    def check_device(self) -> None:
+        """Raises if the device is beyond use."""
+        self._model.platform.synchronize()
+
     def stats(self) -> Stats:
-        scheduler, waiting = self._scheduler, len(self._scheduler.waiting)
-        if stages := self._awake:
-            waiting += len(stages.generator.compiling) + (stages.iterative.waiting if stages.iterative else 0)
+        scheduler, waiting = self._scheduler, self._awake.waiting if self._awake else 0
         return Stats(
             graph_replays=self.graphs.replays,
             eager_decode_steps=self.graphs.eager_decode_steps,
@@ -246,11 +240,9 @@ class Engine:
         self._model.platform.release_memory()
 
     def _set_paused_aside(self) -> None:
-        generator, decoder = self._stages.generator, self._stages.decoder
         unfed = [id for id, fed_at in self._fed_at.items() if monotonic() - fed_at >= PAUSE_SECONDS]
         for id in self._lockstep.follow("the paused requests", unfed):
-            if generator.set_aside(id) and decoder:
-                decoder.set_aside(id)
+            self._stages.set_aside(id)
 
     def _choose(self, offers: Sequence[Offer]) -> Offer:
         chosen = self._urgency.choose(offers, monotonic())
@@ -279,20 +271,10 @@ class Engine:
         return []
 
     def _resolve(self) -> list[Result]:
-        launch, stages = self._in_flight.popleft(), self._stages
-        replies: list[Result] = []
+        launch = self._in_flight.popleft()
         resolved = launch.resolve(launch.lease.collect())
         self._lockstep.confirm_results(resolved)
-        for reply in resolved:
-            if not isinstance(reply, Output) or reply.signal is not None:
-                replies.append(reply)
-            elif stages.iterative and reply.id in stages.iterative.jobs:
-                replies += stages.iterative.feed(reply)
-            elif stages.decoder and self._requests[reply.id].decode:
-                replies += stages.decoder.feed(reply)
-            else:
-                replies.append(reply)
-        return self._deliver(replies)
+        return self._deliver(self._stages.pass_on(resolved))
 
     def _deliver(self, replies: Sequence[Result]) -> list[Result]:
         now = monotonic()
@@ -306,10 +288,10 @@ class Engine:
             elif reply.finish_reason:
                 due.append(Output.join([*self._gathered.get(reply.id, ()), reply]))
                 self.cancel(reply.id)
-            elif self._requests[reply.id].streamed:
+            elif reply.id in self._gathered:
+                self._gathered[reply.id].append(reply)
+            else:
                 due.append(reply)
                 seconds = None if reply.signal is None else len(reply.signal) / self._stages.sample_rate
                 self._urgency.delivered(reply.id, now, seconds)
-            else:
-                self._gathered.setdefault(reply.id, []).append(reply)
         return due

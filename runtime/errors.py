@@ -2,8 +2,6 @@
 
 import traceback
 
-import torch
-
 from omnihal.platforms.errors import DeviceUnavailable, Error, FallbackRefused, describe
 
 
@@ -54,6 +52,8 @@ def as_error(error: BaseException) -> Error:
 
     It keeps no traceback, whose frames lead to their callers' and so to the weights and the pool.
     """
+    import torch  # Commands that need no model import this module too.
+
     origin: BaseException | None
     if isinstance(error, InvalidRequest | EngineError | Asleep | DeviceUnavailable | FallbackRefused):
         failure, origin = error, error.__cause__
@@ -61,6 +61,9 @@ def as_error(error: BaseException) -> Error:
         cause = ". ".join(describe(error).split(". ")[:2]).rstrip(".")  # The rest is the allocator's state.
         remedy = "ask for less, or lower kv_tokens, max_context or max_batch"
         failure, origin = OutOfMemory(f"{cause}; {remedy}"), error
+    elif isinstance(error, NotImplementedError):  # How torch says that a backend lacks an op or a dtype.
+        cause = describe(error).split(". ")[0].rstrip(".")
+        failure, origin = EngineError(f"{cause}; omnihal check shows what this device lacks"), error
     else:
         failure, origin = EngineError(describe(error)), error
     if origin is not None and not isinstance(origin, _Origin):

@@ -89,7 +89,8 @@ class GeneratorStage:
         return offers
 
     def _prefill(self, chunk: Chunk, lease: Lease) -> Resolve:
-        spans = self.steps.prefill(lease, chunk)
+        with self._lockstep.together("a prefill"):
+            spans = self.steps.prefill(lease, chunk)
         self.scheduler.launched_chunk(chunk)
         return self._finish([chunk.generation], spans, chunk.is_last, lease)
 

@@ -56,7 +56,7 @@ class GeneratorSteps:
     ) -> None:
         self._model, self._ops, self._graphs, self._limits = model, ops, graphs, limits
         self._embed_block = embed_block
-        self._longest_block = min(model.shape.longest_block, limits.max_context)
+        self._longest_chunk = min(max(limits.prefill_chunk, model.shape.longest_block), limits.max_context)
         shape, attention = model.shape, model.attention
         device = attention.device
         self.caches = attention.allocate(limits.pages + 1, limits.page_size)
@@ -67,12 +67,9 @@ class GeneratorSteps:
         smallest = SMALLEST_PREFILL if graphs.enabled else 1  # Eager steps have no padding.
         self._prefills = powers_of_two(smallest, min(limits.prefill_chunk, limits.max_context))
         self._widths = powers_of_two(limits.pages_for(SMALLEST_CONTEXT), limits.table_width)
-        largest = [
-            self._inputs.prefill(max(limits.prefill_chunk, self._longest_block), ()),
-            self._inputs.decode(limits.max_batch, ()),
-        ]
+        largest = [self._inputs.prefill(self._longest_chunk, ()), self._inputs.decode(limits.max_batch, ())]
         self.runner = StepRunner(graphs, StepInputs(largest, device))
-        self._kept = KeptRows(model, limits)
+        self._kept = KeptRows(model, self._longest_chunk, limits.max_batch)
         self.readings = ReadingSteps(model, graphs, self._slots, self._kept)
         self.masked = MaskedDraws(ops, graphs, self._slots, self._kept.logits)
 
@@ -138,9 +135,8 @@ class GeneratorSteps:
 
     def block_warm_ups(self) -> Iterator[Callable[[Lease], object]]:
         """Chunks with a bidirectional block have no graphs. One layer settles the kernels of each bucket."""
-        if self._longest_block > 1:
-            most = min(max(self._longest_block, self._prefills[-1]), LARGEST_BUCKET)
-            for rows in powers_of_two(self._prefills[0], most):
+        if self._model.shape.longest_block > 1:
+            for rows in powers_of_two(self._prefills[0], min(self._longest_chunk, LARGEST_BUCKET)):
                 step = self._prefill_step(rows, self._width(rows, 1, rows, False), False, {}, layers=1)
                 yield partial(self.runner.run, step=step, items=())
 

@@ -67,7 +67,8 @@ class GraphRegistry:
         Its inputs must be all padding, so that the run touches no request's state. Either every rank
         keeps its graph, or none does.
         """
-        work()
+        with self._lockstep.together(f"the first run of {name}"):
+            work()
         subject, recording = f"the graph for {name}", None
         try:
             with self._lockstep.together(subject), self._lockstep.recording():

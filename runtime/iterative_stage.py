@@ -16,6 +16,7 @@ from omnihal.runtime.errors import EngineError, InvalidRequest
 from omnihal.runtime.generation import Loan
 from omnihal.runtime.generator_stage import GeneratorStage
 from omnihal.runtime.iterative_steps import Branch, IterativeSteps
+from omnihal.runtime.lockstep import Lockstep
 from omnihal.runtime.messages import Failure, Output, Request
 from omnihal.runtime.refinement import Progress, Refinement
 from omnihal.runtime.rows import Ints, Rows
@@ -51,8 +52,8 @@ class IterativeStage:
     their thoughts in the prefix cache, and each waits for its first pages in turn with other work.
     """
 
-    def __init__(self, steps: IterativeSteps, generator: GeneratorStage) -> None:
-        self.steps, self._generator = steps, generator
+    def __init__(self, steps: IterativeSteps, generator: GeneratorStage, lockstep: Lockstep) -> None:
+        self.steps, self._generator, self._lockstep = steps, generator, lockstep
         self.jobs: dict[int, _Job] = {}
         self._queue: deque[_Job] = deque()
         self._noise_maker = ThreadPoolExecutor(1, "omnihal noise")  # It draws while the prefixes run.
@@ -132,6 +133,11 @@ class IterativeStage:
         self._generator.add(job.id, Request(job.prefixes[index], 1), bool(request.thought), job.loans[-1])
 
     def _launch(self, job: _Job, lease: Lease) -> Resolve:
+        with self._lockstep.together("a step of a refinement"):
+            self._run_step(job, lease)
+        return partial(self._resolve, job, job.launched)
+
+    def _run_step(self, job: _Job, lease: Lease) -> None:
         request = job.request
         if job.sample is None:
             noise = job.noise.result() if job.noise else _noise(request.shape, request.seed)
@@ -140,7 +146,6 @@ class IterativeStage:
         job.launched += 1
         shown = job.sample if job.launched == len(request.steps) else preview
         lease.seal([] if shown is None else [StepOutput(shown[None], "request")], [Place(0)])
-        return partial(self._resolve, job, job.launched)
 
     def _resolve(self, job: _Job, step: int, results: list[list[NDArray[Any]]]) -> list[Progress | Failure]:
         if self.jobs.get(job.id) is not job:

@@ -8,7 +8,6 @@ from torch import Tensor
 
 from omnihal.runtime.generation import Generation
 from omnihal.runtime.pipeline import Autoregressive
-from omnihal.runtime.settings import Limits
 
 
 @dataclass(frozen=True)
@@ -32,11 +31,10 @@ class Span:
 class KeptRows:
     """The copies are made outside the graphs, so a step costs nothing more where no request asks."""
 
-    def __init__(self, model: Autoregressive, limits: Limits) -> None:
+    def __init__(self, model: Autoregressive, longest_chunk: int, max_batch: int) -> None:
         shape, dtype, device = model.shape, model.attention.dtype, model.attention.device
-        rows = max(min(max(limits.prefill_chunk, shape.longest_block), limits.max_context), limits.max_batch)
-        self.hidden = torch.zeros(rows, shape.hidden, dtype=dtype, device=device)
-        self.logits = torch.zeros(limits.max_batch, shape.vocabulary, dtype=dtype, device=device)
+        self.hidden = torch.zeros(max(longest_chunk, max_batch), shape.hidden, dtype=dtype, device=device)
+        self.logits = torch.zeros(max_batch, shape.vocabulary, dtype=dtype, device=device)
 
     def keep_prefill(self, generation: Generation, start: int, end: int, hidden: Tensor) -> list[Span]:
         """`hidden` ends with the chunk's rows. Those that were read before a preemption are left out."""

@@ -69,6 +69,7 @@ class LoadedModel:
             self.ranks.tensor,
             settings.lora,
             settings.lora_scale,
+            memory=self._memory().total,
         )
         self._files = self._loader.fingerprint()
         self._on_host: HostCopy[Pipeline] | None = None
@@ -89,7 +90,7 @@ class LoadedModel:
             None if allowance is None else min(lockstep.share("the allowed memory", allowance)),
             contexts=2 if self.pipeline().iterative else 1,  # A refinement holds several prefixes at once.
         )
-        self.ready = Ready(info, dtype, limits, (limits.pages + 1) * page_size * attention.token_bytes)
+        self.ready = Ready(info, dtype, limits)
 
     def proceed(self) -> None:
         """Comes before each piece of a load or a warm-up, and raises to abandon it."""

@@ -47,7 +47,7 @@ class Lockstep:
         return [value]
 
     def together(self, subject: str) -> AbstractContextManager[None]:
-        """If the body raises on any rank, it does on all."""
+        """If the body raises on any rank, it does on all. Each collective inside costs a meeting."""
         return nullcontext()
 
     def confirm_launch(self, ids: Sequence[int], error: Error | None) -> None:

@@ -50,6 +50,8 @@ class Request:
     """Frames that the decoder takes before the outputs, and whose signal is dropped."""
     streamed: bool = False
     """Someone takes the result as it comes, so it must keep pace. Otherwise it comes as one `Output`."""
+    continues: bool = False
+    """It is a later part of a stream that has begun, and so goes ahead of the newcomers that wait."""
     wanted: Wanted = field(default_factory=Wanted)
     grammar: str | None = None
     """What the outputs must spell, from `grammars.py`."""
@@ -186,7 +188,10 @@ class Ready:
     platform: PlatformInfo
     dtype: torch.dtype
     limits: Limits
-    pool_bytes: int
+
+    @property
+    def pool_bytes(self) -> int:
+        return self.limits.pool_bytes
 
 
 @dataclass(frozen=True)

@@ -2,6 +2,9 @@
 
 Rank 0 has a socket pair to each of the others, so no decision touches the device. A *meeting* is one
 exchange over them. Collectives are tallied, and the tallies must agree at every meeting.
+
+Inside `together` a meeting comes before each collective, so no rank enters one that a failed peer will
+never join. A rank at the block's end attends those meetings until the others get there too.
 """
 
 import zlib
@@ -30,6 +33,7 @@ _LOOK_SECONDS = 0.1
 """How often a rank that waits at a meeting looks whether a peer is stuck in a collective."""
 _HASH_BITS = 20
 """A tally is the number of collectives, followed by this many bits of a hash of their sizes."""
+_COLLECTIVE = "a collective"
 
 
 @dataclass(frozen=True)
@@ -41,12 +45,18 @@ class Fault:
     """It lost touch with a peer, which may have a better cause to tell."""
 
 
+class _PeerFailed(Exception):
+    """Takes a rank to the end of the `together` block in which another has failed."""
+
+
 class _Note(NamedTuple):
     """What one rank brings to a meeting."""
 
     subject: str
     value: Any
     tallies: list[int]
+    depth: int
+    """How many `together` blocks the rank is in."""
     error: Error | None = None
 
 
@@ -90,6 +100,7 @@ class Peers(Lockstep):
             for word, parts in self._partitions.items()
         }
         self._recording = False
+        self._depth = 0
 
     def connect(self, platform: Platform) -> Ranks:
         collectives.join(platform, self.rank, self._size, self._folder / "store")
@@ -130,10 +141,14 @@ class Peers(Lockstep):
     @contextmanager
     def together(self, subject: str) -> Iterator[None]:
         error = None
+        self._depth += 1
         try:
             yield
+        except _PeerFailed:
+            pass
         except Exception as raised:
             error = as_error(raised)
+        self._depth -= 1
         errors = [note.error for note in self._meet(self._note(subject, None, error))]
         if error and all(errors):
             raise error
@@ -178,6 +193,8 @@ class Peers(Lockstep):
         if self._recording:
             collective()
             return
+        if self._depth:
+            self._meet(self._note(_COLLECTIVE, None))
         for word in words:
             count = (self._row[word] >> _HASH_BITS) + 1
             tally = self._row[word] = count << _HASH_BITS | hash((self._row[word], size)) % (1 << _HASH_BITS)
@@ -192,7 +209,7 @@ class Peers(Lockstep):
         self._enter(State.WORKING)
 
     def _note(self, subject: str, value: object, error: Error | None = None) -> _Note:
-        return _Note(subject, value, self._row.tolist(), error)
+        return _Note(subject, value, self._row.tolist(), self._depth, error)
 
     @contextmanager
     def _meeting(self) -> Iterator[None]:
@@ -209,11 +226,21 @@ class Peers(Lockstep):
             link.send(notes)
 
     def _meet(self, mine: _Note) -> list[_Note]:
+        while True:
+            notes = self._exchange(mine)
+            outermost = _outermost(notes)
+            if mine.depth == outermost[0].depth and len(outermost) < len(notes):
+                continue
+            if mine.depth > outermost[0].depth and any(note.error for note in outermost):
+                raise _PeerFailed
+            return notes
+
+    def _exchange(self, mine: _Note) -> list[_Note]:
         with self._meeting():
             if self.rank:
                 self._links[0].send(mine)
                 notes: list[_Note] = self._receive(self._links[0], mine)
-                if notes[0].subject != mine.subject:
+                if len(notes) < self._size:  # It is a decision, for `follow`.
                     self._out_of_step(self.rank, f"it is at {mine.subject}", mine.error)
                 return notes
             notes = [mine, *(self._receive(link, mine) for link in self._links)]
@@ -231,9 +258,12 @@ class Peers(Lockstep):
         return link.recv()
 
     def _check_level(self, notes: Sequence[_Note]) -> None:
+        first, *_ = outermost = _outermost(notes)
+        failed = any(note.error for note in outermost)
         for rank, note in enumerate(notes):
-            if note.subject != notes[0].subject:
-                self._disagree(notes, rank, f"it is at {note.subject}, and rank 0 at {notes[0].subject}")
+            on_its_way = note.depth > first.depth and (failed or note.subject == _COLLECTIVE)
+            if not on_its_way and (note.subject, note.depth) != (first.subject, first.depth):
+                self._disagree(notes, rank, f"it is at {note.subject}, and another at {first.subject}")
         for word, parts in self._partitions.items():
             for part in parts:
                 (least, behind), *_, (most, ahead) = sorted(2 * [(notes[r].tallies[word], r) for r in part])
@@ -257,6 +287,11 @@ class Peers(Lockstep):
         self._stop(
             Fault(EngineError(f"rank {rank}: {error}" if error else f"rank {rank} is out of step: {how}"))
         )
+
+
+def _outermost(notes: Sequence[_Note]) -> list[_Note]:
+    least = min(note.depth for note in notes)
+    return [note for note in notes if note.depth == least]
 
 
 def _gist(result: Result) -> tuple[object, ...]:

@@ -38,7 +38,11 @@ class Scheduler:
 
     def add(self, generation: Generation) -> None:
         self._prepare(generation)
-        self.waiting.append(generation)
+        place = len(self.waiting)
+        if generation.request.continues:
+            newcomers = (i for i, g in enumerate(self.waiting) if not (g.request.continues or g.furthest))
+            place = next(newcomers, place)
+        self.waiting.insert(place, generation)
 
     def feed(self, generation: Generation, cues: Ints, max_outputs: int | None) -> None:
         was_paused = generation.paused

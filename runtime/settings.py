@@ -121,6 +121,8 @@ class Limits:
     page_size: int
     pages: int
     prefill_chunk: int
+    pool_bytes: int = 0
+    """With the spare page."""
     spare_bytes: int = sys.maxsize
     """What was free at the load, beside the weights and the pool."""
 
@@ -167,5 +169,5 @@ def resolve_limits(
             f"a KV pool of {tokens} tokens needs {needed / 2**20:.0f} MiB, and memory_fraction leaves "
             f"{max(allowance, 0) / 2**20:.0f} MiB beside the weights; raise it, or lower kv_tokens"
         )
-    context = min(context, pages * page_size)
-    return Limits(settings.max_batch, context, page_size, pages, settings.prefill_chunk, free_bytes - needed)
+    context, spare = min(context, pages * page_size), free_bytes - needed
+    return Limits(settings.max_batch, context, page_size, pages, settings.prefill_chunk, needed, spare)

@@ -1,6 +1,9 @@
-"""The stages that run a pipeline. They hold all of an engine's device memory but the weights and graphs."""
+"""The stages that run a pipeline, and a request's way through them.
 
-from collections.abc import Callable, Iterator
+They hold all of an engine's device memory but the weights and graphs.
+"""
+
+from collections.abc import Callable, Iterator, Sequence
 from functools import partial
 
 from omnihal.runtime.decoder_stage import DecoderStage
@@ -12,6 +15,8 @@ from omnihal.runtime.grammars import Grammars
 from omnihal.runtime.iterative_stage import IterativeStage
 from omnihal.runtime.iterative_steps import IterativeSteps
 from omnihal.runtime.loaded_model import LoadedModel
+from omnihal.runtime.messages import Output, Request, Result
+from omnihal.runtime.refinement import Refinement
 from omnihal.runtime.scheduler import Scheduler
 from omnihal.runtime.snapshot_ring import Lease, SnapshotRing
 from omnihal.runtime.stage import Graphed
@@ -29,10 +34,8 @@ class Stages:
         grammars = Grammars(pipeline.spellings) if pipeline.spellings else None
         self.generator = GeneratorStage(steps, scheduler, grammars, model.lockstep)
         if pipeline.iterative:
-            passes = IterativeSteps(
-                pipeline.iterative, steps.caches, limits, model.ranks.branches, model.lockstep
-            )
-            self.iterative = IterativeStage(passes, self.generator)
+            passes = IterativeSteps(pipeline.iterative, steps.caches, limits, model.ranks.branches)
+            self.iterative = IterativeStage(passes, self.generator, model.lockstep)
         if pipeline.encoder:
             self.encoder = EncoderStage(pipeline.encoder)
         self.all = [s for s in (self.decoder, self.generator, self.iterative, self.encoder) if s]
@@ -43,6 +46,40 @@ class Stages:
     def is_crowded(self) -> bool:
         """A request that could go on waits for a slot or for pages."""
         return bool(self.generator.scheduler.next_waiting or (self.decoder and self.decoder.is_crowded))
+
+    @property
+    def waiting(self) -> int:
+        """Requests that wait for their grammar, for a slot or pages, or for another's picture."""
+        generator, queued = self.generator, self.iterative.waiting if self.iterative else 0
+        return len(generator.compiling) + len(generator.scheduler.waiting) + queued
+
+    def add(self, id: int, request: Request | Refinement) -> None:
+        if isinstance(request, Refinement):
+            assert self.iterative is not None
+            self.iterative.add(id, request)
+            return
+        self.generator.add(id, request)
+        if request.decode and self.decoder:
+            self.decoder.add(id, request.streamed, request.primer)
+
+    def set_aside(self, id: int) -> None:
+        """Takes a request's slots and pages, if it is paused."""
+        if self.generator.set_aside(id) and self.decoder:
+            self.decoder.set_aside(id)
+
+    def pass_on(self, results: Sequence[Result]) -> list[Result]:
+        """Feeds the generator's outputs to the stage after it. Gives what is left, and that one's replies."""
+        replies: list[Result] = []
+        for result in results:
+            if not isinstance(result, Output) or result.signal is not None:
+                replies.append(result)
+            elif self.iterative and result.id in self.iterative.jobs:
+                replies += self.iterative.feed(result)
+            elif self.decoder and result.id in self.decoder:
+                replies += self.decoder.feed(result)
+            else:
+                replies.append(result)
+        return replies
 
     def warm_ups(self) -> Iterator[Callable[[Lease], object]]:
         generator = self.generator

@@ -108,8 +108,11 @@ class _Worker:
             with self._lockstep.together("a command"):
                 yield
         except Exception as error:
+            failure = as_error(error)
+            if isinstance(failure, EngineError):
+                self._engine.check_device()  # A lost one stops the worker, which a server then replaces.
             self._engine.cancel(id)
-            self._send(Failure(id, as_error(error)))
+            self._send(Failure(id, failure))
 
     def _report(self, id: int, kernels: bool = False) -> None:
         self._send(Report(id, self._engine.stats(), self._engine.kernels() if kernels else ()))

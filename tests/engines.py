@@ -55,13 +55,7 @@ class Driver:
         assert sorted(engine._stages.generator.scheduler.free_slots) == slots
         assert engine._stages.decoder is None or sorted(engine._stages.decoder.free_slots) == slots
         assert engine._stages.iterative is None or not engine._stages.iterative.jobs
-        assert not (
-            engine._open
-            or engine._requests
-            or engine._gathered
-            or engine._fed_at
-            or engine._stages.generator.compiling
-        )
+        assert not (engine._open or engine._gathered or engine._fed_at or engine._stages.generator.compiling)
 
 
 @contextmanager

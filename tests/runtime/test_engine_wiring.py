@@ -103,6 +103,26 @@ def test_a_whole_clip_does_not_wait_for_the_end_of_streams_that_are_always_dry(s
     assert ended == [1]
 
 
+def test_the_later_parts_of_a_stream_go_ahead_of_newcomers(launches):
+    with drive("tiny-text", CPU, max_batch=1) as driver:
+        newcomer = driver.request([1], max_tokens=1)
+        later_part = replace(newcomer, continues=True)
+        driver.run(newcomer, later_part, newcomer, later_part)
+    assert [id for _, id in launches] == [1, 3, 0, 2]
+
+
+def test_an_op_that_the_device_lacks_is_named_with_a_way_out(monkeypatch):
+    def lacking(*arguments):
+        raise NotImplementedError("Could not run 'aten::erf' with this backend. This could be because...")
+
+    monkeypatch.setattr(CodecDecoder, "decode", lacking)
+    with drive("tiny-speech", CPU) as driver:
+        (failure,) = driver.run(driver.request("Hi", max_frames=1))
+    assert str(failure.error).endswith(
+        "'aten::erf' with this backend; omnihal check shows what this device lacks"
+    )
+
+
 def test_a_prompt_is_not_admitted_only_to_be_preempted():
     with drive("tiny-text", CPU, kv_tokens=32) as driver:
         driver.run(*(driver.request([id] * 16, max_tokens=8) for id in (1, 2)))

@@ -12,6 +12,7 @@ import pytest
 import torch
 
 import omnihal
+from omnihal.platforms import Platform
 from omnihal.runtime.generator_steps import GeneratorSteps
 from omnihal.runtime.graph_registry import GraphRegistry
 from omnihal.runtime.host_copy import HostCopy
@@ -120,6 +121,19 @@ def test_a_failed_sleep_leaves_it_awake_and_a_failed_wake_asleep(monkeypatch):
         assert CALLS["tiny-text"](model) == before
         with pytest.raises(omnihal.InvalidRequest, match="level must be"):
             model.sleep(3)
+
+
+def test_a_device_that_is_lost_during_the_sleep_stops_the_worker_at_the_wake(monkeypatch):
+    def lost(*arguments):
+        raise RuntimeError("the device is gone")
+
+    with omnihal.load("tiny-text", device="cpu", **TINY_LIMITS) as model:
+        model.sleep(1)
+        monkeypatch.setattr(HostCopy, "restore", lost)
+        monkeypatch.setattr(Platform, "synchronize", lost)
+        for call in (model.wake, lambda: model.generate("Hi")):
+            with pytest.raises(omnihal.Error, match="the device is gone"):
+                call()
 
 
 def test_level_1_is_refused_where_the_weights_would_not_fit_on_the_host(target, monkeypatch):
