@@ -2,7 +2,8 @@
 
 import json
 import re
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from typing import Protocol
 
 import tokenizers
@@ -57,11 +58,22 @@ class Tokenizer(Protocol):
         """What a token adds in mid-text, or a special token's name. Empty for an id that has no token."""
 
 
+@contextmanager
+def _failures_named(what: str) -> Iterator[None]:
+    try:
+        yield
+    except (CheckpointError, KeyboardInterrupt, SystemExit, MemoryError):
+        raise
+    except BaseException as error:  # The library raises plain Exceptions, and its panics are not even that.
+        raise CheckpointError(f"{what}: {describe(error):.300}") from error
+
+
 def _encode(tokenizer: tokenizers.Tokenizer, text: str, whole_prompt: bool = False) -> list[int]:
-    if len(text) < 4096:
-        return list(tokenizer.encode(text, add_special_tokens=whole_prompt).ids)
-    # Only the batch calls let other threads run meanwhile.
-    return list(tokenizer.encode_batch_fast([text], add_special_tokens=whole_prompt)[0].ids)
+    with _failures_named("the model's tokenizer fails on this text"):
+        if len(text) < 4096:
+            return list(tokenizer.encode(text, add_special_tokens=whole_prompt).ids)
+        # Only the batch calls let other threads run meanwhile.
+        return list(tokenizer.encode_batch_fast([text], add_special_tokens=whole_prompt)[0].ids)
 
 
 class FileTokenizer:
@@ -138,15 +150,11 @@ class ByteTokenizer:
 
 def load_tokenizer(checkpoint: Checkpoint, random_weights: bool) -> Tokenizer | None:
     """None for a checkpoint that has no tokenizer's files."""
-    try:
+    with _failures_named(f"the tokenizer of {checkpoint.name} is damaged"):
         if checkpoint.has("tokenizer.json"):
             return FileTokenizer(tokenizers.Tokenizer.from_str(checkpoint.text("tokenizer.json")))
         if checkpoint.has("vocab.json"):
             return FileTokenizer(_qwen2_tokenizer(checkpoint))
-    except CheckpointError:
-        raise
-    except Exception as error:  # The library raises plain Exceptions.
-        raise CheckpointError(f"the tokenizer of {checkpoint.name} is damaged: {describe(error)}") from error
     return ByteTokenizer() if random_weights else None
 
 

@@ -16,8 +16,8 @@ from omnihal.runtime.errors import InvalidRequest
 from omnihal.runtime.rows import Ints
 
 MOST_IMAGES = 16
-MOST_GIVEN_PIXELS = 800_000_000
-"""Of a request's photos together, as they come: 50 megapixels each."""
+MOST_GIVEN_PIXELS = 1_000_000_000
+"""Of a request's photos together, as they come."""
 LARGEST_INPUT = 2048**2
 """Pixels, as are the next three."""
 ALL_INPUTS = 4096**2

@@ -5,7 +5,7 @@ import json
 import pytest
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers, processors
 
-from omnihal import InvalidRequest
+from omnihal import CheckpointError, InvalidRequest
 from omnihal.models.families import find_checkpoint, open_front_end
 from omnihal.runtime.checkpoint import Checkpoint
 
@@ -85,6 +85,21 @@ def test_only_a_verbatim_text_keeps_the_space_that_it_starts_with(front_end):
 def test_a_tokens_bytes_are_what_it_adds_in_mid_text(front_end):
     spelt = [front_end({}).token_bytes(id) for id in (START, SPACE, A, 4 + 0xE4, 511)]
     assert spelt == [b"<s>", b" ", b"a", b"\xe4", b""]
+
+
+@pytest.mark.parametrize(
+    ("part", "cause"),
+    [
+        ({"normalizer": {"type": "Precompiled", "precompiled_charsmap": None}}, "is damaged"),
+        ({"model": {"type": "WordLevel", "vocab": {"a": 2**22}, "unk_token": "a"}}, "ids must be below"),
+        ({"model": {"type": "WordLevel", "vocab": {}, "unk_token": "?"}}, "fails on this text"),
+    ],
+    ids=["panic", "huge id", "no unknown token"],
+)
+def test_a_tokenizer_that_the_library_fails_on_is_the_checkpoints_fault(front_end, tmp_path, part, cause):
+    definition = json.loads((tmp_path / "tokenizer.json").read_text("utf-8")) | part
+    with pytest.raises(CheckpointError, match=cause):
+        ids(front_end({"tokenizer.json": definition}), "b")
 
 
 def test_a_raw_prompt_gets_its_start_token_and_no_template(front_end):
