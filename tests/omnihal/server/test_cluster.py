@@ -170,6 +170,8 @@ def test_a_voice_that_was_uploaded_once_streams_from_both_replicas(cluster):
 
 def test_refusals_come_through_as_they_do_from_one_server(cluster):
     assert cluster.http.get("/v1/models", headers={"Authorization": "Bearer wrong"}).status_code == 401
+    unmeasured = iter([b" " * 2**20] * 9)
+    assert cluster.http.post("/v1/completions", content=unmeasured).json()["error"]["code"] == "too_large"
     assert cluster.http.post("/sleep").json()["error"]["code"] == "sleep_unavailable"
     upload = {"data": {"name": "Bo"}, "files": {"audio_sample": SHORT_CLIP.read_bytes()}}
     assert [cluster.http.post("/v1/audio/voices", **upload).status_code for _ in range(2)] == [200, 409]
