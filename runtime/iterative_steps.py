@@ -11,6 +11,7 @@ from torch import Tensor
 from omnihal.platforms.ops.op import LARGEST_BUCKET
 from omnihal.platforms.ops.paged_batch import KVCache, PagedBatch
 from omnihal.runtime.graph_registry import powers_of_two
+from omnihal.runtime.lockstep import Lockstep
 from omnihal.runtime.page_pool import SPARE_PAGE
 from omnihal.runtime.pipeline import Iterative
 from omnihal.runtime.ranks import Group
@@ -31,8 +32,11 @@ class Branch:
 
 
 class IterativeSteps:
-    def __init__(self, model: Iterative, caches: Sequence[KVCache], limits: Limits, group: Group) -> None:
-        self.model, self._caches, self._limits, self._group = model, caches, limits, group
+    def __init__(
+        self, model: Iterative, caches: Sequence[KVCache], limits: Limits, group: Group, lockstep: Lockstep
+    ) -> None:
+        self.model, self._caches, self._limits = model, caches, limits
+        self._group, self._lockstep = group, lockstep
 
     def least_bytes(self, request: Refinement) -> int:
         """For a step, on the rank that has the most branches."""
@@ -44,12 +48,15 @@ class IterativeSteps:
     ) -> tuple[Tensor, Tensor | None]:
         """The next sample, and a preview if the step has one. The ranks take the step's branches in turn."""
         mine = range(self._group.rank, len(step.branches), self._group.size)
-        predictions = torch.zeros(len(step.branches), *sample.shape, dtype=sample.dtype, device=sample.device)
-        if mine:
-            x = self.model.embed(sample, step.settings)
-            hidden = self._forward(lease, x, [branches[step.branches[i]] for i in mine], self._caches)
-            for index, rows in zip(mine, hidden.split(len(x)), strict=True):
-                predictions[index].copy_(self.model.predict(rows, sample.shape))
+        with self._lockstep.together("a step's branches"):  # A rank that has none waits at its end.
+            predictions = torch.zeros(
+                len(step.branches), *sample.shape, dtype=sample.dtype, device=sample.device
+            )
+            if mine:
+                x = self.model.embed(sample, step.settings)
+                hidden = self._forward(lease, x, [branches[step.branches[i]] for i in mine], self._caches)
+                for index, rows in zip(mine, hidden.split(len(x)), strict=True):
+                    predictions[index].copy_(self.model.predict(rows, sample.shape))
         return self.model.advance(sample, self._group.sum(predictions), step.settings, step.preview)
 
     def warm_ups(self) -> Iterator[Callable[[Lease], None]]:

@@ -47,7 +47,10 @@ class Lockstep:
         return [value]
 
     def together(self, subject: str) -> AbstractContextManager[None]:
-        """If the body raises on any rank, it does on all. Each collective inside costs a meeting."""
+        """If the body raises on any rank, it does on all.
+
+        Each collective inside costs a meeting of all ranks, so work that only some do needs its own block.
+        """
         return nullcontext()
 
     def confirm_launch(self, ids: Sequence[int], error: Error | None) -> None:

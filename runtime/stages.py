@@ -34,7 +34,9 @@ class Stages:
         grammars = Grammars(pipeline.spellings) if pipeline.spellings else None
         self.generator = GeneratorStage(steps, scheduler, grammars, model.lockstep)
         if pipeline.iterative:
-            passes = IterativeSteps(pipeline.iterative, steps.caches, limits, model.ranks.branches)
+            passes = IterativeSteps(
+                pipeline.iterative, steps.caches, limits, model.ranks.branches, model.lockstep
+            )
             self.iterative = IterativeStage(passes, self.generator, model.lockstep)
         if pipeline.encoder:
             self.encoder = EncoderStage(pipeline.encoder)
