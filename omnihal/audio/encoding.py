@@ -5,7 +5,9 @@ samples when its last packet is almost empty. A streamed mp3 and any aac have no
 delay and padding, and decode up to 2,304 samples longer.
 """
 
+import weakref
 from collections.abc import Mapping
+from contextlib import suppress
 from dataclasses import dataclass, field
 from fractions import Fraction
 from types import SimpleNamespace
@@ -122,6 +124,8 @@ class _Compressed:
             if not codec.bits_per_sample:
                 encoder_options["frame_size"] = str(round(_PACKET_SECONDS * rate))
         self._container = av.open(file, "w", format=codec.muxer, container_options=options)
+        # The container and its stream hold each other, so an abandoned one would wait for the collector.
+        weakref.finalize(self, _abandon, self._container).atexit = False
         self._stream = self._container.add_stream(codec.encoder, rate, options=encoder_options)
         context = self._stream.codec_context
         context.layout, context.format = "mono", codec.sample_format
@@ -145,3 +149,8 @@ class _Compressed:
             self._container.mux(self._stream.encode(None))
         finally:
             self._container.close()
+
+
+def _abandon(container: Any) -> None:
+    with suppress(Exception):  # Its file may be closed or full.
+        container.close()

@@ -1,5 +1,6 @@
 """Changes the speed of audio and keeps its pitch, with FFmpeg's atempo filter."""
 
+from contextlib import suppress
 from fractions import Fraction
 
 import numpy as np
@@ -27,6 +28,8 @@ class Tempo:
         # One filter goes no slower than 0.5, and above 2 it skips samples instead of blending them.
         factors = [self._speed] if 0.5 <= self._speed <= 2 else [self._speed**0.5] * 2
         graph = self._graph = self._av.filter.Graph()
+        with suppress(AttributeError):  # An older PyAV has no such setting.
+            graph.threads = 1  # Otherwise it starts one for each core, and only the collector ends them.
         source = graph.add_abuffer(
             format="flt", sample_rate=sample_rate, layout="mono", time_base=Fraction(1, sample_rate)
         )

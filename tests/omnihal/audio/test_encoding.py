@@ -1,3 +1,4 @@
+import gc
 import io
 import sys
 import wave
@@ -7,7 +8,7 @@ import numpy as np
 import pytest
 
 from omnihal import InvalidRequest
-from omnihal.audio.encoding import FORMATS, StreamEncoder
+from omnihal.audio.encoding import FORMATS, StreamEncoder, open_encoder
 from tests.clips import encode, pitch, played, tone, wav_file
 
 CONTAINERS = [name for name in FORMATS if name != "pcm"]
@@ -72,6 +73,16 @@ def test_little_or_no_audio_gives_a_file_that_opens(format, samples):
     for data in (encode(audio, 24_000, format), b"".join(streamed(audio, 24_000, format))):
         heard, rate = played(data)
         assert samples <= len(heard) * 24_000 / rate <= samples + 2304
+
+
+def test_an_abandoned_encoder_is_closed_without_the_collector():
+    file = io.BytesIO()
+    gc.disable()
+    try:
+        open_encoder(file, FORMATS["opus"], 24_000).add(tone(0.5))
+        assert len(played(file.getvalue())[0]) > 20_000  # Closing writes the page that was held back.
+    finally:
+        gc.enable()
 
 
 def test_only_compressed_formats_need_av(monkeypatch):

@@ -1,5 +1,7 @@
+import os
 import sys
 
+import av
 import numpy as np
 import pytest
 from hypothesis import given, settings
@@ -53,3 +55,11 @@ def test_speed_1_changes_nothing_and_needs_no_av(monkeypatch):
 def test_a_bad_speed_is_refused(speed):
     with pytest.raises(InvalidRequest, match=r"from 0\.25 to 4"):
         Tempo(speed, 24_000)
+
+
+def test_it_starts_no_threads():
+    if not hasattr(av.filter.Graph(), "threads") or not os.path.isdir("/proc/self/task"):
+        pytest.skip("this PyAV cannot be told, or threads cannot be listed here")
+    before, tempo = set(os.listdir("/proc/self/task")), Tempo(1.5, 24_000)
+    tempo.add(tone(0.1), last=False)
+    assert set(os.listdir("/proc/self/task")) <= before
