@@ -1,5 +1,6 @@
 """The command line. Commands import the rest of omnihal when they run, so that `--help` needs no torch."""
 
+import io
 import logging
 import os
 import signal
@@ -68,9 +69,12 @@ def _unwind(number: int, frame: object) -> None:
 
 
 def main() -> None:
-    for number in (signal.SIGTERM, signal.SIGHUP):
-        if signal.getsignal(number) is signal.SIG_DFL:  # nohup has it ignored.
-            signal.signal(number, _unwind)
+    signal.signal(signal.SIGTERM, _unwind)
+    if signal.getsignal(signal.SIGHUP) is signal.SIG_DFL:  # nohup has it ignored.
+        # A command that has its own way to stop, as the server does, then takes that way for both.
+        signal.signal(signal.SIGHUP, lambda *_: signal.raise_signal(signal.SIGTERM))
+    if isinstance(sys.stdout, io.TextIOWrapper) and sys.stdout.errors == "strict":
+        sys.stdout.reconfigure(errors="replace")  # Not every locale can spell a voice's name.
     handler = logging.StreamHandler()
     handler.setFormatter(logging.Formatter("omnihal: %(message)s"))
     logging.getLogger("omnihal").addHandler(handler)

@@ -4,7 +4,7 @@ import threading
 from collections import deque
 from collections.abc import Iterable, Iterator
 from contextlib import closing
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from queue import Empty, SimpleQueue
 
 from omnihal.models.qwen3_tts.live_tokens import LiveTokens
@@ -52,7 +52,7 @@ class Narration:
 
     def of_text(self, text: str) -> Iterator[Part]:
         ahead: deque[Part] = deque()
-        for part in self.submit(whole_parts(text)):
+        for part in self.submit(whole_parts(text), together=self.parallel):
             ahead.append(part)
             if len(ahead) == self.parallel:
                 yield ahead.popleft()
@@ -78,15 +78,19 @@ class Narration:
             yield part
             reader.make_room()
 
-    def submit(self, text: Iterable[Span]) -> Iterator[Part]:
-        """Gives each part as soon as it has a prompt. The rest of its text is fed to it later."""
-        script, first = self.script, True
+    def submit(self, text: Iterable[Span], together: int) -> Iterator[Part]:
+        """Gives each part as soon as it has a prompt. The rest of its text is fed to it later.
+
+        The first `together` parts queue as newcomers. The others continue a stream that is playing.
+        """
+        script, ended = self.script, 0
         tokens, part = LiveTokens(script.layout.encode), None
         for span in text:
             tokens.add(span.text, span.ends_part)
-            ids, end, alone = tokens.ids, span if span.ends_part else None, first and span.ends_text
+            ids, end, alone = tokens.ids, span if span.ends_part else None, span.ends_text and not ended
             if part is None:
                 if request := script.request(ids, alone) if end else script.live_request(ids):
+                    request = replace(request, continues=request.streamed and ended >= together)
                     part = Part(self.client.submit(request, self.stop), len(ids), end)
                     yield part
             elif end or len(ids) > part.tokens:
@@ -94,8 +98,8 @@ class Narration:
                 part.tokens, part.end = len(ids), end
                 part.ticket.feed(cues, script.frame_limit(len(ids), alone) if end else None)
             if end:
-                tokens, part, first = LiveTokens(script.layout.encode), None, False
-        if first:
+                tokens, part, ended = LiveTokens(script.layout.encode), None, ended + 1
+        if not ended:
             raise InvalidRequest("the text is empty")
 
 
@@ -116,7 +120,8 @@ class _Reader:
     def read(self, pieces: Iterable[str]) -> None:
         part = None
         try:
-            for part in self._narration.submit(self._paced(spans(self._until_stopped(pieces)))):
+            text = self._paced(spans(self._until_stopped(pieces)))
+            for part in self._narration.submit(text, together=1):
                 self.parts.put(part)
             self.parts.put(None)
         except BaseException as error:

@@ -70,7 +70,7 @@ def test_the_shortest_clip_works_in_context(base):
 def test_a_reference_that_cannot_fit_is_refused_before_it_is_encoded(encoded):
     with omnihal.load(BASE, device="cpu", max_batch=1, max_context=64) as model:
         with pytest.raises(omnihal.InvalidRequest, match=r"reference has \d+ tokens"):
-            model.speak("Hi.", ref_audio=np.tile(NOISE, 5), ref_text="So.")
+            model.stream_speech("Hi.", ref_audio=np.tile(NOISE, 5), ref_text="So.")
         assert not encoded
 
 

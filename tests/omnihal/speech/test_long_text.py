@@ -53,6 +53,13 @@ def test_only_a_few_parts_run_ahead_of_the_listener_and_closing_stops_them(model
 
 
 @pytest.mark.usefixtures("short_parts")
+@pytest.mark.parametrize(("kind", "newcomers"), [(str, 4), (iter, 1)])
+def test_the_later_parts_of_a_stream_go_ahead_of_newcomers(model, submitted, kind, newcomers):
+    list(model.stream_speech(kind("Mind the gap. " * 6), seed=0))
+    assert [request.continues for request in submitted] == [False] * newcomers + [True] * (6 - newcomers)
+
+
+@pytest.mark.usefixtures("short_parts")
 def test_a_designed_voice_keeps_its_description_and_one_drawn_seed(submitted):
     with omnihal.load(VOICE_DESIGN, device="cpu", max_batch=4) as model:
         model.speak(TEXT, instructions="An old sailor.", max_frames=1)
@@ -127,6 +134,12 @@ def test_speak_does_not_gather_audio_without_end(model, text, monkeypatch):
 def test_text_with_nothing_to_say_gives_a_clip(model, text):
     speech = model.speak(text, seed=0, max_frames=3)
     assert len(speech.audio) == 1920 * len(speech.codes) >= 2 * 1920
+
+
+@pytest.mark.parametrize("text", ["", " \r\n\u3000", "\ufeff"], ids=ascii)
+def test_blank_text_is_refused_at_the_call(model, text):
+    with pytest.raises(omnihal.InvalidRequest, match="the text is empty"):
+        model.stream_speech(text)
 
 
 def test_a_speed_out_of_range_is_refused_at_the_call(model):

@@ -2,6 +2,8 @@ import errno
 import json
 import os
 import shutil
+import subprocess
+import sys
 import threading
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
@@ -79,9 +81,13 @@ def test_an_array_is_stored_without_loss(voices):
     assert Reference.of(voices.get("a").clip()).digest == Reference.of((audio, 16_000)).digest
 
 
+def test_a_name_that_climbs_stays_in_the_folder(voices, tmp_path):
+    voices.add("../x", CLIP)
+    assert [path.parent for path in tmp_path.rglob("*") if path.is_file()] == [voices.folder]
+
+
 def test_no_name_chooses_a_path(voices, tmp_path):
     odd = [
-        "../x",
         f"{tmp_path.name}/../../y",
         "..",
         "NUL",
@@ -219,6 +225,25 @@ def test_a_file_in_place_of_the_folder_is_named(tmp_path):
     for call in (Voices.list, lambda voices: voices.get("a"), lambda voices: voices.add("a", CLIP)):
         with pytest.raises(InvalidRequest, match="Not a directory"):
             call(Voices(tmp_path / "file"))
+
+
+def test_the_list_needs_no_torch_and_no_unicode_terminal():
+    command = [
+        sys.executable,
+        "-X",
+        "importtime",
+        "-m",
+        "omnihal",
+        "voices",
+        "list",
+        "--voices-dir",
+        FORMAT_1,
+    ]
+    done = subprocess.run(
+        command, capture_output=True, text=True, env=os.environ | {"PYTHONIOENCODING": "ascii"}
+    )
+    assert done.returncode == 0 and "Stra?e" in done.stdout
+    assert "torch" not in {line.rsplit("|", 1)[-1].strip() for line in done.stderr.splitlines()}
 
 
 def test_the_command_adds_lists_and_removes(voices, tmp_path, capsys):
