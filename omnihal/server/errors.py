@@ -37,7 +37,7 @@ _AT_FAULT = (
     (r"the reference |a Base checkpoint ", "ref_audio"),
     (r"a voice's name ", "name"),
     (r"a VoiceDesign checkpoint ", "voice"),
-    (r"the model's chat template |a message's ", "messages"),
+    (r"(?:in )?the model's chat template |a message's ", "messages"),
 )
 
 

@@ -114,6 +114,8 @@ class Job(Generic[T]):
         return self
 
     async def __anext__(self) -> T:
+        if self._items:  # A send does not suspend, so a lost connection would go unnoticed.
+            await asyncio.sleep(0)
         await self._wait()
         with self._room:
             if not self._items:

@@ -1,5 +1,6 @@
 """A job's bytes as a response."""
 
+import asyncio
 import json
 import threading
 from collections.abc import AsyncIterator, Callable, Mapping, Sequence
@@ -49,6 +50,7 @@ def whole_response(
         for piece in pieces:
             for start in range(0, len(piece), MIB):
                 yield piece[start : start + MIB]
+                await asyncio.sleep(0)
 
     sized = {**(headers or {}), "Content-Length": str(size)}
     return StreamingResponse(slices(), headers=sized, media_type=media_type)

@@ -33,6 +33,26 @@ def test_work_never_runs_on_the_event_loop():
     assert len(set(asyncio.run(main())) - {threading.current_thread()}) == 2
 
 
+def test_a_hang_up_is_seen_between_the_items_that_wait():
+    sent, gone = [], asyncio.Event()
+
+    async def send(message):
+        sent.append(message)
+        gone.set()
+
+    async def receive():
+        await gone.wait()
+        return {"type": "http.disconnect"}
+
+    async def main():
+        job, released = begin(lambda run: iter([b"a"] * BUFFERED_ITEMS))
+        assert released.wait(10)
+        await JobResponse(job, "audio/pcm")({}, receive, send)
+
+    asyncio.run(main())
+    assert len(sent) < BUFFERED_ITEMS // 2
+
+
 def test_a_reader_that_stalls_holds_little_and_is_dropped():
     made = itertools.count()
 
