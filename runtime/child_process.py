@@ -13,8 +13,8 @@ from typing import Any, NoReturn
 from omnihal.runtime.child_link import Seat, connect_to_parent
 from omnihal.runtime.inbox import Inbox
 from omnihal.runtime.lockstep import SINGLE
-from omnihal.runtime.messages import Reply, Stopped
-from omnihal.runtime.peers import Fault, Peers
+from omnihal.runtime.messages import Fault, Reply, Stopped
+from omnihal.runtime.peers import Peers
 from omnihal.runtime.worker import work
 
 log = logging.getLogger("omnihal")

@@ -20,8 +20,7 @@ from omnihal.runtime.child_link import Seat, start_child
 from omnihal.runtime.errors import EngineError
 from omnihal.runtime.inbox import CLOSED, Inbox
 from omnihal.runtime.loaded_model import Job
-from omnihal.runtime.messages import Close, Ready, Stopped
-from omnihal.runtime.peers import Fault
+from omnihal.runtime.messages import Close, Fault, Ready, Stopped
 from omnihal.runtime.watchdog import Watchdog
 from omnihal.runtime.worker import Send
 

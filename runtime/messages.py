@@ -209,5 +209,14 @@ class Stopped:
     error: Error
 
 
+@dataclass(frozen=True)
+class Fault:
+    """A rank's last message, when it cannot go on."""
+
+    error: Error
+    echo: bool = False
+    """It lost touch with a peer, which may have a better cause to tell."""
+
+
 Command = Submit | Feed | Encode | Cancel | Inspect | Sleep | Wake | Close
 Reply = Ready | Result | Report | Stopped

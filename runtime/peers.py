@@ -23,7 +23,7 @@ from omnihal.runtime.board import COLLECTIVES, COMMANDS, MEETINGS, STATE, TICKS,
 from omnihal.runtime.errors import EngineError, as_error
 from omnihal.runtime.inbox import Inbox
 from omnihal.runtime.lockstep import Lockstep, blame
-from omnihal.runtime.messages import Command, Failure, Output, Result
+from omnihal.runtime.messages import Command, Failure, Fault, Output, Result
 from omnihal.runtime.ranks import Group, Ranks
 from omnihal.runtime.settings import Settings
 
@@ -34,15 +34,6 @@ _LOOK_SECONDS = 0.1
 _HASH_BITS = 20
 """A tally is the number of collectives, followed by this many bits of a hash of their sizes."""
 _COLLECTIVE = "a collective"
-
-
-@dataclass(frozen=True)
-class Fault:
-    """A rank's last message, when it cannot go on."""
-
-    error: Error
-    echo: bool = False
-    """It lost touch with a peer, which may have a better cause to tell."""
 
 
 class _PeerFailed(Exception):

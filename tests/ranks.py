@@ -103,7 +103,7 @@ def _plant(has, platform):
 
     @_wrap(RowLinear, "__call__")
     def layer(inner, self, x, residual):
-        if has("raise") or (has("capture") and capturing):
+        if has("raise") or (has("raise_in_decode") and len(x) == 1) or (has("capture") and capturing):
             raise torch.OutOfMemoryError("no room")
         while has("hold"):
             time.sleep(0.01)
@@ -114,6 +114,12 @@ def _plant(has, platform):
         if has("skip"):
             return residual
         return inner(self, x, residual) * (torch.nan if has("nan") else 1)
+
+    @_wrap(Denoiser, "forward")
+    def step(inner, *arguments):
+        if has("raise_in_step"):
+            raise torch.OutOfMemoryError("no room")
+        return inner(*arguments)
 
     @_wrap(Denoiser, "predict")
     def branch(inner, *arguments):

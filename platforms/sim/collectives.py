@@ -40,6 +40,7 @@ def collective(op: Any, *args: Any, **kwargs: Any) -> Any:
 
     The wait for other ranks holds up no other thread, except in a replay.
     """
+    state.attempt("collective")
     timeline, originals = state.thread.timeline, {}
 
     def to_host(writes: bool, tensor: Tensor) -> Tensor:

@@ -50,6 +50,7 @@ class Graph:
                 raise violation(Rule.CAPTURE, "a capture needs a stream other than the default one")
             if timeline.capture or self._recording or self._recorded:
                 raise violation(Rule.CAPTURE, "the stream or the graph already holds a capture")
+            state.attempt("capture begin")
             # The generator's state for graphs is made in the mode of whoever captures the first live one.
             other = next(iter(_graphs_alive), None)
             self._rng_tensor = other._rng_tensor if other else torch.zeros(1, device=HOST)
@@ -68,9 +69,13 @@ class Graph:
             self._recording = capture.timeline.capture = None
             state.captures.remove(capture)
             capture.undo()
-            if capture.failure:
+            try:
+                if capture.failure:
+                    raise capture.failure
+                state.attempt("capture end")
+            except Exception:
                 _graphs_alive.discard(self)
-                raise capture.failure
+                raise
             self._recorded = capture
 
     def replay(self) -> None:
@@ -80,6 +85,7 @@ class Graph:
             if capture := state.thread.timeline.capture:
                 raise capture.fail(Rule.CAPTURE, "a graph cannot be replayed inside a capture")
             _write_rng_tensor(self._rng_tensor, "replay")
+            state.attempt("replay")
             self._recorded.replay()
 
     def reset(self) -> None:

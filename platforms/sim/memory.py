@@ -85,6 +85,8 @@ def adopt(host: Tensor, owner: Timeline) -> tuple[Tensor, Allocation]:
     """Makes a fresh host tensor a device tensor, without a copy."""
     allocation = Allocation(host, owner)
     check_room(allocation.nbytes, host.dtype)
+    if allocation.nbytes:
+        state.attempt("allocation")
     tensor, storage = private.device_tensor(host, state.device)
     state.used_bytes += allocation.nbytes
     storage.lease = _Lease(allocation)  # type: ignore[attr-defined]

@@ -71,6 +71,7 @@ def copy(target: Tensor, source: Tensor | float, non_blocking: bool = False) -> 
     with state.lock, private.below_autograd():
         timeline = state.thread.timeline
         host = target if target.is_cpu else source if source.is_cpu else None
+        state.attempt("device copy" if host is None else "download" if host is target else "upload")
         late = host is not None and non_blocking and transfers.pinned_log(host) is not None
         # A driver stages pageable memory before the call returns, and waits for no earlier work.
         blocks = host is not None and not late and (host is target or not non_blocking)

@@ -3,6 +3,7 @@
 import threading
 import weakref
 from collections import deque
+from collections.abc import Callable
 from typing import TYPE_CHECKING
 
 import torch
@@ -38,6 +39,8 @@ class _State:
         self.generator = torch.Generator(HOST)
         self.unreported: deque[Violation] = deque(maxlen=1)
         """A finaliser cannot raise, so what it finds waits here for the next device-wide sync."""
+        self.attempt: Callable[[str], None] = lambda what: None
+        """Hears of each thing that a real device could fail to do, and may raise to fail it."""
 
 
 state = _State()

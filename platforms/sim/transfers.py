@@ -16,6 +16,7 @@ MOST_IN_FLIGHT = 1024
 
 
 def pin(host: Tensor) -> Tensor:
+    state.attempt("pinned allocation")
     host.untyped_storage().pinned_log = AccessLog()  # type: ignore[attr-defined]
     return host
 

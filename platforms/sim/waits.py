@@ -32,6 +32,7 @@ def check_wait(what: str, timeline: Timeline | None = None, whole_device: bool =
     check_captures(what, timeline, whole_device)
     if state.thread.launching:
         raise violation(Rule.SYNC_IN_LAUNCH, f"{what} makes the host wait for the device")
+    state.attempt("wait")
 
 
 def learn(clock: Clock) -> None:

@@ -146,9 +146,10 @@ class TestForked:
 
     @pytest.mark.heavy
     @pytest.mark.parametrize("name", ["edit_think", "t2i_lora_8step"])
-    def test_two_simulated_ranks_draw_a_golden(self, target, name):
-        if not open_platform(**target).info.simulated:
-            pytest.skip("it is for the simulator")
+    def test_two_devices_draw_a_golden(self, target, name):
+        info = open_platform(**target).info
+        if not info.simulated and info.device_count < 2:
+            pytest.skip("it needs two devices, or the simulator")
         settings = target | settings_of(CASES[name]) | {"dtype": "float32", "strict": True}
         with omnihal.load(DATA / CASES[name]["checkpoint"], **settings, tensor_parallel=2) as model:
             assert_golden(model, CASES[name])
@@ -210,6 +211,17 @@ class TestForked:
             assert write(model) == alone
             assert (stats := model.stats()).free_pages == stats.total_pages
 
+    @pytest.mark.parametrize("copies", [1, 2])
+    def test_a_prompt_or_a_picture_that_is_too_large_for_one_shard_fails_alone(self, faults, copies):
+        case = CASES["t2i_cfg"]
+        settings = settings_of(case) | {"random_weights": False, "cfg_parallel": copies}
+        with faults.load(DATA / case["checkpoint"], **settings) as model:
+            for fault in ("raise-1", "raise_in_step-1"):
+                with faults(fault), pytest.raises(omnihal.Error, match=r"^rank 1: OutOfMemoryError: no room"):
+                    model.image("A fox.", size=(32, 32), cfg_scale=1)
+            assert_golden(model, case)
+            assert (stats := model.stats()).free_pages == stats.total_pages
+
     def test_a_picture_that_is_too_large_only_for_the_rank_with_its_branch_fails_alone(self, faults):
         case = CASES["t2i_cfg"]
         settings = settings_of(case) | {"random_weights": False, "tensor_parallel": 1, "cfg_parallel": 2}
@@ -225,6 +237,9 @@ class TestForked:
             assert write(model) == alone
             model.warm_up()
             model.sleep(1)
+            for rank in (0, 1):  # In the warm-up, while the other rank is on its way to a collective.
+                with faults(f"raise-{rank}"), pytest.raises(omnihal.Error, match=f"^rank {rank}: OutOfMem"):
+                    model.wake()
             model.wake()
             assert write(model) == alone
             model.sleep(2)
@@ -238,8 +253,8 @@ class TestForked:
     @pytest.mark.parametrize(
         ("fault", "cause"),
         [
-            ("raise-0", "rank 0: OutOfMemoryError: no room"),
-            ("raise-1", "rank 1: OutOfMemoryError: no room"),
+            ("raise_in_decode-0", "rank 0: OutOfMemoryError: no room"),
+            ("raise_in_decode-1", "rank 1: OutOfMemoryError: no room"),
             ("die-0", "rank 0: the worker process ended unexpectedly, with status -9"),
             ("die-1", "rank 1: the worker process ended unexpectedly, with status -9"),
             ("stall-1", "rank 1 made no progress for 3 s"),
