@@ -54,6 +54,11 @@ def run(arguments: list[str] | None = None) -> int:
         elif isinstance(error, omnihal.Error):
             mistake = isinstance(error, omnihal.InvalidRequest | omnihal.DeviceUnavailable)
             message, status = str(error), MISTAKE if mistake else FAILURE
+        elif (
+            "torch._C" in sys.modules and "torch" not in sys.modules
+        ):  # As a broken vendor backend leaves it.
+            cause = f" ({error.__cause__})" if error.__cause__ else ""
+            message, status = f"torch does not import: {error}{cause}", FAILURE
         elif isinstance(error, OSError):  # Standard output on a full disk, say.
             message, status = str(error), FAILURE
         else:

@@ -1,5 +1,7 @@
 """A package that is missing or half installed costs its own fast path, and a broken one is named."""
 
+import os
+import subprocess
 import sys
 from importlib import metadata
 from types import SimpleNamespace
@@ -90,6 +92,16 @@ def test_auto_says_that_it_passes_over_a_broken_vendor_package(half_install, cap
     assert [message.startswith("auto passes over musa: torch_musa") for message in caplog.messages] == [True]
     with pytest.raises(DeviceUnavailable, match=r"musa is not usable: torch_musa .*; reinstall it"):
         open_platform("musa")
+
+
+def test_a_vendor_package_that_breaks_torch_is_one_line_with_the_way_out(children, pytestconfig):
+    children.write("torch_musa.py", UNLINKED)
+    children.entry_point("torch.backends", "torch_musa", "torch_musa:_autoload")
+    environment = os.environ | {"PYTHONPATH": str(children.folder), "TORCH_DEVICE_BACKEND_AUTOLOAD": "1"}
+    command = [sys.executable, "-m", "omnihal", "platforms"]
+    done = subprocess.run(command, cwd=pytestconfig.rootpath, env=environment, capture_output=True, text=True)
+    assert (done.returncode, done.stderr.count("\n")) == (1, 1), done.stderr
+    assert all(part in done.stderr for part in ("torch_musa", "undefined symbol", "BACKEND_AUTOLOAD=0"))
 
 
 @pytest.mark.parametrize(
