@@ -73,6 +73,8 @@ async def _drive(kind: str, server: Server, judge: Judge, options: argparse.Name
     judge.faults += server.stop()
     found = changes(traffic.awake, traffic.asleep)
     if options.minutes >= JUDGED_FROM_MINUTES:
+        if len(traffic.awake) < 60:
+            judge.faults.append("the model was not awake for long enough to judge its growth")
         judge.faults += [f"{x.gauge}: grew from {x.before:.0f} to {x.after:.0f}" for x in found if x.grew]
     return {x.gauge: f"{x.before:,.0f} → {x.after:,.0f}" for x in found}
 

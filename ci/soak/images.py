@@ -70,7 +70,11 @@ async def other_format(wire: Wire, draw: Random) -> Answer:
 
 
 async def thought(wire: Wire, draw: Random) -> Answer:
-    body = _fields(draw) | {"prompt": prose(draw, 10, 120), "think": True, "stream": draw.random() < 0.5}
+    body: Json = _fields(draw) | {
+        "prompt": prose(draw, 10, 120),
+        "think": True,
+        "stream": draw.random() < 0.5,
+    }
     return await _pictures(wire, GENERATIONS, body["stream"], json=body)
 
 

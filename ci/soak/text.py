@@ -10,11 +10,16 @@ from ci.soak.prose import prose, seed, size
 from ci.soak.wire import Ask, Json, Wire, require
 
 CHAT, COMPLETIONS = "/v1/chat/completions", "/v1/completions"
+_SAMPLINGS: list[Json] = [
+    {"temperature": 0},
+    {"temperature": 0, "repetition_penalty": 1.3},
+    {"temperature": 0.7},
+    {"temperature": 1, "top_k": 20, "top_p": 0.9},
+]
 
 
 def _sampling(draw: Random) -> Json:
-    settings = [{"temperature": 0}, {"temperature": 0, "repetition_penalty": 1.3}, {"temperature": 0.7}]
-    return draw.choice([*settings, {"temperature": 1, "top_k": 20, "top_p": 0.9}]) | {"seed": seed(draw)}
+    return draw.choice(_SAMPLINGS) | {"seed": seed(draw)}
 
 
 def _bounded(draw: Random) -> Json:
