@@ -1,6 +1,7 @@
 """Compares omnihal with a reference, and prints a report to send us."""
 
 import argparse
+import signal
 import sys
 from collections.abc import Sequence
 from pathlib import Path
@@ -58,4 +59,6 @@ def main(arguments: Sequence[str] | None = None) -> int:
 
 
 if __name__ == "__main__":
+    for number in (signal.SIGTERM, signal.SIGHUP):  # A step has its own session, and would outlive us.
+        signal.signal(number, signal.default_int_handler)
     sys.exit(main())

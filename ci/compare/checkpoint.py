@@ -130,7 +130,7 @@ def _run_official(side: Side, order: Order, steps: Steps, report: Report) -> Non
         if not (package / "sensenova_u1").is_dir():
             raise StepFailed("finding SenseNova's code", "--official-source has no src/sensenova_u1")
         variables["PYTHONPATH"] = os.pathsep.join(filter(None, [str(package), os.environ.get("PYTHONPATH")]))
-        source = f", SenseNova-U1 {commit_of(package)}"
+        source = f", SenseNova-U1 {commit_of(package.parent)}"
     run_side(side, [python, "-m", "ci.compare.official"], variables, steps, report)
     versions = side.versions_file.read_text() if side.versions_file.exists() else "it did not start"
     report.facts["Official code"] = f"{side.dtype} on {side.device}; {versions}{source}"

@@ -2,7 +2,7 @@
 
 import json
 import sys
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from functools import partial
 from pathlib import Path
@@ -28,7 +28,11 @@ def open_model(side: Side) -> Iterator[Run]:
     with omnihal.load(
         side.checkpoint, device=side.device, simulate=side.simulate, dtype=side.dtype, max_batch=4, **settings
     ) as model:
-        calls = {"speak": partial(_speak, config), "generate": _generate, "image": _draw}
+        calls: dict[str, Callable[..., dict[str, Any]]] = {
+            "speak": partial(_speak, config),
+            "generate": _generate,
+            "image": _draw,
+        }
         yield lambda case: calls[case.call](model, case) | {"fallbacks": "; ".join(model.stats().fallbacks)}
 
 

@@ -27,10 +27,11 @@ def versions() -> str:
 
 def commit_of(folder: Path) -> str:
     def git(*arguments: str) -> str:
-        return subprocess.check_output(["git", *arguments], cwd=folder, text=True, stderr=subprocess.DEVNULL)
+        command = ["git", "--git-dir=.git", *arguments]  # Not the repository of a folder above.
+        return subprocess.check_output(command, cwd=folder, text=True, stderr=subprocess.DEVNULL)
 
     try:
-        changed = git("status", "--porcelain", "--untracked-files=no")
+        changed = git("--no-optional-locks", "status", "--porcelain", "--untracked-files=no")
         return git("rev-parse", "--short=12", "HEAD").strip() + ", with changes" * bool(changed)
     except (OSError, subprocess.CalledProcessError):
         return "unknown"
