@@ -105,7 +105,7 @@ class Checkpoints(Text):
         ),
     )
 
-    def prepare(self, **arguments: Any) -> Attempt:
+    def prepare(self, prompt: Any = "Hi", **arguments: Any) -> Attempt:
         shutil.rmtree(folder := self.folder / "changed", ignore_errors=True)
         random, lora = arguments.get("random", False), arguments.get("lora")
         text_checkpoint(folder) if random else shutil.copytree(IMAGE, folder)
@@ -113,9 +113,11 @@ class Checkpoints(Text):
             (folder / name).unlink(missing_ok=True)
             if content is not None:
                 (folder / name).write_bytes(content.encode() if isinstance(content, str) else content)
-        return partial(refusal, partial(_use, folder, random_weights=random, lora=lora and folder / lora))
+        return partial(
+            refusal, partial(_use, folder, prompt, random_weights=random, lora=lora and folder / lora)
+        )
 
 
-def _use(folder: Path, **settings: Any) -> None:
+def _use(folder: Path, prompt: str, **settings: Any) -> None:
     with omnihal.load(folder, device="cpu", max_context=64, **settings) as model:
-        model.generate("Hi", max_tokens=1)
+        model.generate(prompt, max_tokens=1)

@@ -4,10 +4,10 @@ import contextlib
 import io
 import json
 import shutil
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from functools import partial, reduce
 from pathlib import Path
-from typing import Any
+from typing import Any, ClassVar
 
 import numpy as np
 
@@ -65,7 +65,7 @@ _CROSSED = {"allOf": [{"type": "string", "pattern": f"a{n}"} for n in range(3000
 
 class Text(Subject):
     title = "generate"
-    cases = (
+    cases: ClassVar[Sequence[Case]] = (
         Case("100 million characters", "too many for a context", lambda: {"prompt": "a" * 10**8}),
         Case("A million digits, which are tokenised", "tokens", lambda: {"prompt": "1" * 10**6}),
         Case("A million spaces", "tokens", lambda: {"prompt": " " * 10**6 + "a"}),
@@ -93,7 +93,7 @@ class Text(Subject):
 
     def __init__(self, folder: Path) -> None:
         super().__init__(folder)
-        self.model = omnihal.load(text_checkpoint(folder / "text"), device="cpu", random_weights=True)
+        self.model: Any = omnihal.load(text_checkpoint(folder / "text"), device="cpu", random_weights=True)
 
     def prepare(self, prompt: Any = "Hi", **options: Any) -> Attempt:
         return partial(refusal, partial(self.model.generate, prompt, **({"max_tokens": 1} | options)))
@@ -131,7 +131,7 @@ class Images(Subject):
 
     def __init__(self, folder: Path) -> None:
         super().__init__(folder)
-        self.model = omnihal.load(IMAGE, device="cpu", max_context=2048)
+        self.model: Any = omnihal.load(IMAGE, device="cpu", max_context=2048)
 
     def prepare(self, prompt: str = "A fox.", **options: Any) -> Attempt:
         return partial(
@@ -145,7 +145,7 @@ class Images(Subject):
 class Speech(Subject):
     title = "speak"
     cases = (
-        Case("1,000,001 characters", "stream_speech", lambda: {"text": "a" * 1_000_001}),
+        Case("1,000,004 characters", "stream_speech", lambda: {"text": "Hi. " * 250_001}),
         Case("100 million, streamed", "10,?000,?000", lambda: {"text": "a" * 10**8, "how": "stream"}),
         Case("A text file of 65 MiB", "64 MiB", lambda: {"text": "a" * 65 * MIB, "how": "file"}),
         Case("A ref_text of 10,001 characters", "10,?000", lambda: {"ref_text": "a" * 10_001}),
@@ -153,6 +153,7 @@ class Speech(Subject):
         Case("A reference that outgrows the context", "context", lambda: {"ref_audio": wav(59)}),
         Case("A speed of 5", "0.25 to 4", lambda: {"speed": 5}),
         Case("A voice's name of 101 characters", "100", lambda: {"text": "a" * 101, "how": "save"}),
+        Case("A 10,001st voice", "10,?000 saved", lambda: {"how": "save", "saved": 10_000}),
         Case("A reference of 0.2 s", "0.3 s", lambda: {"ref_audio": wav(0.2)}),
         Case("A reference of 61 s", "60 s", lambda: {"ref_audio": wav(61)}),
         Case("An hour of silence in a small FLAC", "60 s", lambda: {"ref_audio": silent_flac(60)}),
@@ -178,7 +179,10 @@ class Speech(Subject):
                 _command, "speak", SPEECH / "custom-voice", "--file", file, "-o", self.folder / "a.wav"
             )
         if how == "save":
-            return partial(refusal, partial(omnihal.Voices(self.folder).add, text, wav()))
+            (folder := self.folder / "voices").mkdir(exist_ok=True)
+            for number in range(options.get("saved", 0)):
+                (folder / f"{number:064}.voice").touch()
+            return partial(refusal, partial(omnihal.Voices(folder).add, text, wav()))
         call = self.model.stream_speech if how == "stream" else self.model.speak
         return partial(refusal, partial(call, text, **(self._usual | options)))
 

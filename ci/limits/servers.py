@@ -1,20 +1,26 @@
 """Requests to `omnihal serve`, on loopback."""
 
+import asyncio
 import base64
 import json
+import os
+import resource
 import time
 from collections.abc import Iterator, Sequence
-from contextlib import suppress
+from contextlib import AsyncExitStack, suppress
 from functools import partial
 from pathlib import Path
 from typing import Any, ClassVar
 
 import httpx
 import psutil
-from websockets.exceptions import ConnectionClosed
+import websockets
+from websockets.exceptions import ConnectionClosed, InvalidStatus
 from websockets.sync.client import connect
 
+import omnihal
 from ci.limits.files import jpeg, png, silent_flac, wav
+from ci.limits.media_host import start_media_host
 from ci.limits.subject import IMAGE, MIB, SPEECH, Attempt, Case, Subject
 from ci.soak.server import Server
 from omnihal.platforms import Platform
@@ -23,6 +29,7 @@ _CHAT, _COMPLETE = "/v1/chat/completions", "/v1/completions"
 _DRAW, _EDIT = "/v1/images/generations", "/v1/images/edits"
 _SPEAK, _VOICES = "/v1/audio/speech", "/v1/audio/voices"
 _LIVE, _REALTIME = "/v1/audio/speech/stream", "/v1/realtime"
+_FLAGS = "--device cpu --max-batch 2 --max-context 512 --max-queued-requests 16"
 _JSON = {"content-type": "application/json"}
 
 
@@ -31,14 +38,26 @@ class _Served(Subject):
 
     def __init__(self, folder: Path) -> None:
         super().__init__(folder)
-        flags = f"--device cpu --max-batch 2 --max-context 512 --max-queued-requests 16 --voices-dir {folder}"
-        self._server = Server([str(self.model), *flags.split()], folder / "log", Platform())
+        resource.setrlimit(resource.RLIMIT_NOFILE, (resource.getrlimit(resource.RLIMIT_NOFILE)[1],) * 2)
+        self._media_host, os.environ["no_proxy"] = start_media_host(), "127.0.0.1"
+        flags = [*_FLAGS.split(), "--voices-dir", str(folder), "--allowed-media-domain", self._media_host]
+        self._server = Server([str(self.model), *flags], folder / "log", Platform())
         self._address = f"127.0.0.1:{self._server.wait_ready()}"
         self._http = httpx.Client(base_url=f"http://{self._address}", timeout=None, trust_env=False)
         (child,) = psutil.Process().children()
         self.pid = child.pid
 
     def prepare(self, url: str = "", messages: Sequence[Any] = (), **request: Any) -> Attempt:
+        if path := request.pop("download", None):
+            return self.prepare(
+                **_chat([{"type": "image_url", "image_url": f"http://{self._media_host}{path}"}])
+            )
+        if sockets := request.pop("sockets", None):
+            return partial(self._crowd, url, sockets)
+        for number in range(request.pop("saved", 0)):
+            omnihal.Voices(self.folder).add(str(number), wav(0.3))
+        if behind := request.pop("behind", None):
+            return partial(self._overtake, behind, self.prepare(url, **request))
         if messages:
             return partial(self._converse, url, messages)
         return partial(self._send, self._http.build_request("POST", url, **request))
@@ -47,9 +66,29 @@ class _Served(Subject):
         reply = self._http.send(request)
         return None if reply.is_success else f"{reply.status_code} {reply.json()['error']['message']}"
 
+    def _overtake(self, stream: dict[str, Any], attempt: Attempt) -> str | None:
+        with self._http.stream("POST", **stream) as reply:
+            reply.raise_for_status()
+            refusal = attempt()
+        while self._http.post(**_chat()).status_code == 429:  # Until the hang-up has been noticed.
+            time.sleep(0.1)
+        return refusal
+
+    def _crowd(self, url: str, count: int) -> str | None:
+        async def crowd() -> None:
+            async with AsyncExitStack() as stack:
+                for _ in range(count):
+                    await stack.enter_async_context(websockets.connect(f"ws://{self._address}{url}"))
+
+        try:
+            asyncio.run(crowd())
+        except InvalidStatus as error:
+            return f"{error.response.status_code} {json.loads(error.response.body)['error']['message']}"
+        return None
+
     def _converse(self, url: str, messages: Sequence[Any]) -> str | None:
         """The first error, or else how the server closed. A list is sent as the fragments of one message."""
-        with connect(f"ws://{self._address}{url}", proxy=None, max_queue=None) as socket:
+        with connect(f"ws://{self._address}{url}", max_queue=None) as socket:
             with suppress(ConnectionClosed):
                 for message in messages:
                     socket.send(json.dumps(message) if isinstance(message, dict) else message)
@@ -88,6 +127,9 @@ def _edit(content: bytes, count: int = 1, **fields: str) -> dict[str, Any]:
     return {"url": _EDIT, "data": {"prompt": "A fox.", **fields}, "files": [("image[]", content)] * count}
 
 
+_FILLING = _post(_COMPLETE, prompt="Hi", n=18, max_tokens=500, ignore_eos=True, stream=True)
+
+
 def _stalling() -> Iterator[bytes]:
     yield b"{"
     time.sleep(32)
@@ -114,10 +156,14 @@ class ChatServer(_Served):
         Case("A message of 60 MiB", "^400.*context", lambda: _chat("a" * 60 * MIB)),
         Case("10,001 messages", "^400.* 10,?000", lambda: _chat(turns=10_001)),
         Case("129 choices", "^400.* 128", lambda: _chat(n=129)),
-        Case("More choices than the queue holds", "^4.*(queue|at once)", lambda: _chat(n=19)),
+        Case("More choices than the queue holds", "^400.* 18", lambda: _chat(n=19)),
+        Case("A request when it is full", "^429", lambda: _chat() | {"behind": _FILLING}),
         Case("21 top_logprobs", "^400.* 20", lambda: _chat(logprobs=True, top_logprobs=21)),
         Case("17 photos in a chat", "^400.* 16", lambda: _chat(_photos(jpeg(), 17))),
         Case("A PNG of 10 billion pixels", "^400.*250,000,000", lambda: _chat(_photos(png(10**5, 10**5)))),
+        Case("A download with no end", "^413.* 50 MiB", lambda: {"download": "/flood"}),
+        Case("One that drips", "^400.* 20 s", lambda: {"download": "/slow"}),
+        Case("One that redirects for ever", "^400.* 5 times", lambda: {"download": "/loop"}),
         Case("An upload of 51 MiB", "^413.* 50 MiB", lambda: _edit(bytes(51 * MIB))),
         Case("A form of 135 MiB", "^413.* 129 MiB", lambda: _edit(bytes(45 * MIB), 3)),
         Case("A form of 1,001 files", "^400.* 1,?000", lambda: _edit(b"a", 1001)),
@@ -170,6 +216,8 @@ class SpeechServer(_Served):
             lambda: _speech(clip=silent_flac(60), input="Hi."),
         ),
         Case("A voice of 32.5 MiB", "^413.* 32 MiB", lambda: _upload(bytes(65 * MIB // 2))),
+        Case("A 1,001st voice", "^400.* 1,?000", lambda: _upload(wav()) | {"saved": 1000}),
+        Case("2,049 WebSockets", "^429.* 2,?048", lambda: {"url": _LIVE, "sockets": 2049}),
         Case("A WebSocket message of 33 MiB", "^closed 1009", lambda: _socket(_LIVE, " " * 33 * MIB)),
         Case("A message in 200,000 fragments", "^closed 1013", lambda: _socket(_LIVE, [" "] * 200_000)),
         Case("A message of a million levels", "^error.* 64", lambda: _socket(_LIVE, "[" * MIB)),
