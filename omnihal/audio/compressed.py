@@ -30,6 +30,7 @@ _MEDIA_TYPES = {
 }
 """By demuxer. None of these opens another file or address, as a playlist's does."""
 _SIGNATURE = re.compile(rb"fLaC|OggS|\xff[\xe0-\xfd]|\x1a\x45\xdf\xa3|....ftyp|FORM....AIF", re.DOTALL)
+_MP3_SIZE = re.compile(rb"(?:(?:Xing|Info)...[\x03\x07\x0b\x0f]....|VBRI......)(....)", re.DOTALL)
 _FORMATS = "wav, mp3, flac, ogg, m4a, aac, webm or aiff"
 _FAULTS = {
     "unopened": f"the reference is not audio in a known format; use {_FORMATS}",
@@ -72,8 +73,9 @@ def _ask(data: bytes) -> SimpleNamespace:
 
 def _states_its_length(demuxer: str, data: bytes) -> bool:
     """Otherwise FFmpeg guesses from the bit rate, which proves nothing."""
-    if demuxer == "mp3":
-        return any(mark in data[:48] for mark in (b"Xing", b"Info", b"VBRI"))
+    if demuxer == "mp3":  # It also guesses where more follows than the header counts, as in joined files.
+        size = _MP3_SIZE.search(data[:64])
+        return size is not None and len(data) <= int.from_bytes(size[1], "big")
     return demuxer not in ("aac", "wav")
 
 

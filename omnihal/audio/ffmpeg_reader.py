@@ -1,6 +1,7 @@
 """A confined script, which decodes a file with FFmpeg. `compressed.py` judges what it finds."""
 
 import base64
+import gc
 import io
 import os
 from collections import defaultdict
@@ -49,6 +50,7 @@ def answer(data: str, demuxers: str, most_seconds: float, most_rate: int) -> dic
         raise
     except (av.FFmpegError, OSError, ValueError, OverflowError, IndexError):
         reading.fault = "damaged" if reading.demuxer else "unopened"
+    gc.collect()  # A converter has a thread for each core until then, and their stacks count against the cap.
     return asdict(reading)
 
 
@@ -81,10 +83,8 @@ def _read(container: Any, reading: Reading, most_seconds: float, most_rate: int)
             reading.end = max(reading.samples / reading.rate, start + frame.samples / reading.rate)
             for floats in converters[frame.format.name, frame.layout.name].resample(frame):
                 mono += floats.to_ndarray().reshape(-1, reading.channels).mean(1, np.float32).tobytes()
-    reading.stated, reading.audio = (
-        _stated_seconds(container, reading.demuxer),
-        base64.b64encode(mono).decode(),
-    )
+    reading.stated = _stated_seconds(container, reading.demuxer)
+    reading.audio = base64.b64encode(mono).decode()
     return "" if reading.samples else "damaged"
 
 

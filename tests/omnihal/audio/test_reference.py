@@ -94,6 +94,8 @@ def test_the_shortest_clip_is_read_in_every_format(kind):
         made("mp3", 1, write_xing="0"),
         made("mp3", 1) + b"APETAGEX" + bytes(400),
         made("mp3", 0.5) * 2,
+        (id3(bytes(20_000)) + made("mp3", 0.5)) * 2,
+        made("mp3", 1) + bytes(8192),
         made("flac", 1) + b"TAG" + bytes(125),
         id3(COVER) + made("mp3", 1),
         id3(COVER) + made("wav", 1),
@@ -236,18 +238,34 @@ def test_decoding_stops_at_the_limit():
     assert 59 < compressed._ask(hour).samples / 8000 < 61
 
 
+@pytest.fixture
+def new_reader(monkeypatch):
+    """Its child starts at the first clip."""
+    monkeypatch.setattr(compressed, "_READER", reader := confined.Confined(compressed._READER._script))
+    yield reader
+    reader.close()
+
+
+@pytest.mark.skipif(not os.path.isdir("/proc/self/task"), reason="threads cannot be listed here")
+def test_a_clip_leaves_no_threads_to_take_the_next_ones_memory(new_reader):
+    def threads_after(clips):
+        for _ in range(clips):
+            samples(made("mp3", 0.3))
+        return len(os.listdir(f"/proc/{new_reader._child._process.pid}/task"))
+
+    assert threads_after(1) >= threads_after(4)
+
+
 def with_endless_tags(flac):
     tags = [b"tag%d=x" % number for number in range(400_000)]
     block = struct.pack("<II", 0, len(tags)) + b"".join(struct.pack("<I", len(tag)) + tag for tag in tags)
     return flac[:42] + b"\4" + len(block).to_bytes(3, "big") + block + flac[42:]
 
 
-def test_a_small_file_that_is_costly_to_open_is_refused(monkeypatch):
+def test_a_small_file_that_is_costly_to_open_is_refused(new_reader, monkeypatch):
     monkeypatch.setattr(confined, "MOST_SECONDS", 1)
-    compressed._READER.close()  # The next child has that limit.
     with pytest.raises(InvalidRequest, match="over 1 s or"):
         samples(with_endless_tags(made("flac", 1)))
-    monkeypatch.undo()
     assert len(samples(made("flac", 1))) == 24_000
 
 
