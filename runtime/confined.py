@@ -10,6 +10,7 @@ import subprocess
 import sys
 import threading
 import weakref
+from collections import defaultdict
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
@@ -20,26 +21,35 @@ MOST_SECONDS = 5
 """For each call. Of the processor's time, so that a busy machine refuses no more than an idle one."""
 MOST_BYTES = 2**30
 
-# The timer's signal has no handler, so it ends the process wherever that is.
+# The timer's signal has no handler, so it ends the process wherever that is. Windows has no such timer and no
+# limits. There faulthandler's thread ends it, by the clock and with status 1.
 _HOST = """
 import sys
 script, seconds, most, *sys.path[:] = sys.argv[1:]
-import contextlib, json, os, resource, runpy, signal
-for limit, value in ((resource.RLIMIT_CORE, 0), (resource.RLIMIT_DATA, int(most))):
-    with contextlib.suppress(ValueError):  # A lower limit holds already.
-        resource.setrlimit(limit, (value, value))
-signal.signal(signal.SIGPROF, signal.SIG_DFL)
+import contextlib, faulthandler, json, os, runpy, signal
+if hasattr(signal, "setitimer"):
+    import resource
+    for limit, value in ((resource.RLIMIT_CORE, 0), (resource.RLIMIT_DATA, int(most))):
+        with contextlib.suppress(ValueError):  # A lower limit holds already.
+            resource.setrlimit(limit, (value, value))
+    signal.signal(signal.SIGPROF, signal.SIG_DFL)
+    start = lambda: signal.setitimer(signal.ITIMER_PROF, float(seconds))
+    stop = lambda: signal.setitimer(signal.ITIMER_PROF, 0)
+else:
+    start = lambda: faulthandler.dump_traceback_later(float(seconds), exit=True)
+    stop = faulthandler.cancel_dump_traceback_later
 for line in sys.stdin.buffer:
     try:
         answer = globals().get("answer") or runpy.run_path(script)["answer"]
-        signal.setitimer(signal.ITIMER_PROF, int(seconds))
+        start()
         reply = json.dumps({"value": answer(*json.loads(line))})
     except MemoryError:
         os.abort()
     except Exception as error:
         reply = json.dumps({"error": f"{type(error).__name__}: {error}"[:300]})
-    signal.setitimer(signal.ITIMER_PROF, 0)
+    stop()
     print(reply, flush=True)
+    del line, reply
 """
 
 
@@ -55,16 +65,19 @@ class Raised(Exception):
 class Confined:
     """Calls `answer` in a script that imports nothing of ours, and so starts in milliseconds.
 
-    Arguments and results are JSON. Calls take turns in one child, which starts when it is needed.
+    Arguments and results are JSON. Calls take turns in one child, which starts when it is needed. After
+    `close`, no child outlasts its call.
     """
 
     def __init__(self, script: Path) -> None:
-        self._script, self._lock = script, threading.Lock()
+        self._script, self._closed = script, False
         self._child: _Child | None = None
+        # One for each process, since a fork lacks the thread that held its parent's.
+        self._locks: dict[int, threading.Lock] = defaultdict(threading.Lock)
 
     def __call__(self, *arguments: object) -> Any:
         request = json.dumps(arguments).encode() + b"\n"
-        with self._lock:
+        with self._locks[os.getpid()]:
             child, self._child = self._child, None
             if child is None or not child.is_ours:
                 child = _Child(self._script)
@@ -74,12 +87,15 @@ class Confined:
                 child.end()
                 raise
             self._child = child
+        if self._closed:
+            self.close()
         if "error" in reply:
             raise Raised(reply["error"])
         return reply["value"]
 
     def close(self) -> None:
-        with self._lock:
+        self._closed = True
+        with self._locks[os.getpid()]:
             if self._child:
                 self._child.end()
 
@@ -98,8 +114,8 @@ class _Child:
             )
         except OSError as error:
             raise EngineError(f"{self._name} does not start: {error}") from error
-        self.end = weakref.finalize(self, _end, self._process)
         self._parent = os.getpid()
+        self.end = weakref.finalize(self, _end, self._process, self._parent)
 
     @property
     def is_ours(self) -> bool:
@@ -108,21 +124,23 @@ class _Child:
 
     def ask(self, request: bytes) -> Any:
         assert self._process.stdin and self._process.stdout
-        with suppress(BrokenPipeError):  # Its status says why.
+        with suppress(OSError):  # Its status says why.
             self._process.stdin.write(request)
             self._process.stdin.flush()
         if (line := self._process.stdout.readline()).endswith(b"\n"):
             return json.loads(line)
-        if -(status := self._process.wait()) in (
-            signal.SIGPROF,
-            signal.SIGABRT,
-            signal.SIGSEGV,
-            signal.SIGBUS,
-        ):
+        if _ran_into_a_cap(status := self._process.wait()):
             raise TooCostly
         raise EngineError(f"{self._name} ended with status {status}")
 
 
-def _end(process: "subprocess.Popen[bytes]") -> None:
-    with suppress(BrokenPipeError), process:  # Leaving closes the pipes, and waits.
-        process.kill()
+def _ran_into_a_cap(status: int) -> bool:
+    if not hasattr(signal, "SIGPROF"):
+        return status == 1
+    return -status in (signal.SIGPROF, signal.SIGABRT, signal.SIGSEGV, signal.SIGBUS)
+
+
+def _end(process: "subprocess.Popen[bytes]", parent: int) -> None:
+    if os.getpid() == parent:  # In a fork, a pipe may be locked by a thread that is gone.
+        with suppress(OSError), process:  # Leaving closes the pipes, and waits.
+            process.kill()
