@@ -16,6 +16,7 @@ LONGEST_TEMPLATE = 2**20
 # A lone surrogate, which no checked text holds. Put inside a special token that a user typed, it keeps
 # that token apart from the template's own until both have been rendered.
 _BREAK = "\ud800"
+_FIXED_VARIABLES = {"add_generation_prompt": True, "tools": None, "documents": None}
 _REMEDY = "mend it, or put another in chat_template.jinja"
 
 
@@ -66,7 +67,7 @@ class ChatTemplate:
 
     def _render(self, messages: Sequence[Mapping[str, str]], max_context: int) -> str:
         guarded = [{key: self._guard(value) for key, value in message.items()} for message in messages]
-        variables = {**self._tokens, "messages": guarded, "add_generation_prompt": True, "tools": None}
+        variables = {**self._tokens, **_FIXED_VARIABLES, "messages": guarded}
         most = CHARACTERS_PER_TOKEN * max_context
         result = self._run(variables, most + 1, "fails")
         if "refusal" in result:

@@ -5,12 +5,24 @@ from datetime import datetime
 from functools import lru_cache
 from typing import Any, NoReturn
 
-from jinja2 import Template
+from jinja2 import Template, nodes
+from jinja2.ext import Extension, loopcontrols
+from jinja2.parser import Parser
 from jinja2.sandbox import ImmutableSandboxedEnvironment
 
 
 class _Refusal(Exception):
     pass
+
+
+class _GenerationTag(Extension):
+    """It marks the text that training learns from, and stays in the templates of many fine-tuned models."""
+
+    tags = {"generation"}  # noqa: RUF012
+
+    def parse(self, parser: Parser) -> nodes.Node:
+        line = next(parser.stream).lineno
+        return nodes.Scope(parser.parse_statements(("name:endgeneration",), drop_needle=True), lineno=line)
 
 
 def _refuse(message: str) -> NoReturn:
@@ -24,7 +36,7 @@ def _to_json(value: object, indent: int | None = None, **options: Any) -> str:
 @lru_cache(maxsize=1)
 def _compiled(source: str) -> Template:
     environment = ImmutableSandboxedEnvironment(
-        trim_blocks=True, lstrip_blocks=True, extensions=["jinja2.ext.loopcontrols"]
+        trim_blocks=True, lstrip_blocks=True, extensions=[loopcontrols, _GenerationTag]
     )
     environment.filters["tojson"] = _to_json
     functions = {"raise_exception": _refuse, "strftime_now": lambda form: datetime.now().strftime(form)}

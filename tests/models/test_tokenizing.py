@@ -46,6 +46,23 @@ def test_a_users_text_stays_text_in_the_template(chatml, content):
     assert ids == [START, *TOKENIZER.encode(f"user\n{content}"), END]
 
 
+def test_a_template_has_the_tags_and_variables_that_transformers_gives_it(oracle):
+    source = """
+    {% for message in messages %}
+        {% generation %}
+    {{ message | tojson }}{% set inner = "<" %}
+        {% endgeneration %}
+        {{- inner }}{% break %}
+    {% endfor %}
+    {{ tools is none }} {{ documents is none }} {{ add_generation_prompt }} {{ strftime_now("%%") }}
+    """
+    messages = [{"role": "user", "content": "é < 🙂"}] * 2
+    text = oracle.apply_chat_template(
+        messages, chat_template=source, tokenize=False, add_generation_prompt=True
+    )
+    assert ChatTemplate(source, {}, TOKENIZER).encode(messages, 4096) == TOKENIZER.encode(text)
+
+
 def test_a_template_cannot_leave_its_sandbox():
     template = ChatTemplate("{{ messages.__class__.__mro__[1].__subclasses__() }}", {}, TOKENIZER)
     with pytest.raises(CheckpointError, match="unsafe"):
