@@ -7,6 +7,9 @@ import io
 import re
 import struct
 
+from PIL.Image import Image
+from PIL.JpegImagePlugin import JpegImageFile
+
 MOST_PARTS = 200_000
 """A PNG's chunks. A decoder may make five reads for each, in any format."""
 MOST_HEADER_PARTS = 20_000
@@ -17,7 +20,8 @@ _PNG, _JPEG = b"\x89PNG\r\n\x1a\n", b"\xff\xd8\xff"
 _SHOWN_CHUNKS = (b"IHDR", b"PLTE", b"tRNS", b"iCCP", b"eXIf")
 _EXIF = b"Exif\0\0"
 _TAGS_OF_JPEG = re.compile(rb"(\xff[\xe1\xe2]..)(?:Exif(?=\0\0)|MPF\0)", re.DOTALL)
-_EXIF_OF_JPEG = re.compile(rb"\xff\xe1(..)Exif\0\0", re.DOTALL)
+_HIDDEN = b"skip"
+"""Replaces the name of a JPEG's segment of tags, so that Pillow only lists it."""
 _SCAN = re.compile(rb"\xff\xda\0(?:\x08\x01|\x0a\x02|\x0c\x03|\x0e\x04)")
 _ORIENTATION = 274
 _INTEGERS = {1: "B", 3: "H", 4: "I"}
@@ -46,20 +50,19 @@ class MeteredFile(io.BytesIO):
         return data
 
 
-def without_metadata(data: bytes) -> tuple[bytes, bytes | None]:
-    """The file for Pillow, and a JPEG's EXIF, which that no longer has."""
+def without_metadata(data: bytes) -> bytes:
     if data.startswith(_PNG):
-        return _plain_png(data), None
-    if not data.startswith(_JPEG):
-        return data, None
+        return _plain_png(data)
+    return _plain_jpeg(data) if data.startswith(_JPEG) else data
+
+
+def _plain_jpeg(data: bytes) -> bytes:
     if any(count == MOST_SCANS for count, _ in enumerate(_SCAN.finditer(data))):
         raise Excess(f"over {MOST_SCANS} progressive scans")
-    found = _EXIF_OF_JPEG.search(data)
-    exif = data[found.end() : found.start(1) + int.from_bytes(found[1], "big")] if found else None
-    data, segments = _TAGS_OF_JPEG.subn(rb"\1skip", data, MOST_HEADER_PARTS)
+    data, segments = _TAGS_OF_JPEG.subn(rb"\1" + _HIDDEN, data, MOST_HEADER_PARTS)
     if segments == MOST_HEADER_PARTS:
         raise Excess("too much metadata")
-    return data, exif
+    return data
 
 
 def _plain_png(data: bytes) -> bytes:
@@ -74,6 +77,14 @@ def _plain_png(data: bytes) -> bytes:
             return b"".join(kept)
         at = end
     raise Excess(f"over {MOST_PARTS:,} chunks")
+
+
+def unparsed_exif(image: Image) -> bytes | None:
+    """Of a JPEG, PNG or WebP that was loaded from `without_metadata`. Never that of a thumbnail inside it."""
+    if isinstance(image, JpegImageFile):
+        segments = (data for marker, data in image.applist if marker == "APP1")
+        return next((data[len(_EXIF) :] for data in segments if data.startswith(_HIDDEN)), None)
+    return image.info.get("exif") if image.format in ("PNG", "WEBP") else None
 
 
 def orientation(exif: bytes) -> int:

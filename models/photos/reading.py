@@ -10,7 +10,7 @@ from contextlib import contextmanager, nullcontext, suppress
 from PIL import ExifTags, Image
 
 from omnihal.models.photos.colours import in_srgb
-from omnihal.models.photos.metadata import Excess, MeteredFile, orientation, without_metadata
+from omnihal.models.photos.metadata import Excess, MeteredFile, orientation, unparsed_exif, without_metadata
 from omnihal.runtime.errors import InvalidRequest
 from omnihal.runtime.user_file import read_user_file
 
@@ -71,8 +71,8 @@ class OpenPhoto:
 
     def _turn(self, image: Image.Image) -> Image.Transpose | None:
         with _quiet(), suppress(Exception):  # A viewer shows a photo whose EXIF is broken.
-            if not self._borrowed and image.format in ("JPEG", "PNG", "WEBP") and "exif" in image.info:
-                return _UPRIGHT.get(orientation(image.info["exif"]))
+            if not self._borrowed and (exif := unparsed_exif(image)):
+                return _UPRIGHT.get(orientation(exif))
             return _UPRIGHT.get(image.getexif().get(ExifTags.Base.Orientation, 1))
         return None
 
@@ -113,8 +113,7 @@ def _open(data: bytes, name: str) -> Image.Image:
     for opener, accepts in (Image.OPEN[format] for format in _FORMATS if format in Image.OPEN):
         # A plugin that lacks its library answers with a message.
         if accepts and (accepted := accepts(data[:16])) and not isinstance(accepted, str):
-            data, exif = without_metadata(data)
-            file = MeteredFile(data)
+            file = MeteredFile(without_metadata(data))
             with _quiet():
                 image = opener(file, "")
                 if image.format == "TIFF":  # Its load would read these groups of tags.
@@ -123,8 +122,6 @@ def _open(data: bytes, name: str) -> Image.Image:
                         if group in tags:
                             tags.get_ifd(group)
             file.end_header()
-            if exif:
-                image.info["exif"] = exif
             return image
     if _HEIF_OR_AVIF.match(data):
         raise InvalidRequest(f"{name} is HEIC or AVIF, which this Pillow cannot read; export it as a JPEG")

@@ -121,6 +121,15 @@ def test_every_exif_orientation_comes_upright_once(format):
             assert_blocks(source)
 
 
+def test_the_exif_of_a_jpeg_inside_a_jpeg_does_not_turn_it():
+    exif = Image.Exif()
+    exif[ORIENTATION] = 3
+    plain, turned = saved(BLOCKS, "JPEG", quality=95), saved(BLOCKS, "JPEG", exif=exif)
+    thumbnail = b"\xff\xed" + struct.pack(">H", len(turned) + 2) + turned
+    for data in (plain + turned, plain[:2] + thumbnail + plain[2:]):
+        assert_blocks(data)
+
+
 @pytest.mark.parametrize("orientation", [1, 6])
 def test_the_callers_image_is_left_as_it_was(orientation):
     exif = Image.Exif()
