@@ -95,7 +95,6 @@ class Model:
     def stream_speech(
         self, text: SpeechText, **options: Unpack[SpeechOptions]
     ) -> Generator[SpeechChunk, None, None]:
-        self._client.check_awake()
         return self._speaker.stream(text, options, streamed=True)
 
     def image(self, prompt: str, **options: Unpack[ImageOptions]) -> Picture:

@@ -16,6 +16,8 @@ from omnihal.text.results import TextChunk
 
 MAX_CHARACTERS = 10_000_000
 """Of a text, or of one piece of live text: about a week of speech."""
+MAX_HELD_CHARACTERS = 1_000_000
+"""Of a text that is not streamed, whose caller holds all its audio: about 18 hours, or 6 GB."""
 _MOST_TOKENS = 12 * LONGEST
 """Of a part. A token holds at least a byte, and the tokenizer's NFC can make 12 bytes of a character."""
 
@@ -48,7 +50,8 @@ class Order:
         cloning = references.find(options)
         clone = cloning.stand_in if cloning else None
         script = front_end.script(options, max_context, streamed, clone, live=not isinstance(text, str))
-        return Order(_whole(text, script) if isinstance(text, str) else _live(text), script, cloning, tempo)
+        checked = _whole(text, script, streamed) if isinstance(text, str) else _live(text, streamed)
+        return Order(checked, script, cloning, tempo)
 
     def voiced(self, client: Client, cancellation: Cancellation) -> Script:
         """The script with its real clone, which may take device work."""
@@ -60,7 +63,9 @@ class Order:
         return replace(self.script, voicing=replace(voicing, vectors=vectors, ref_codes=codes))
 
 
-def _whole(text: str, script: Script) -> str:
+def _whole(text: str, script: Script, streamed: bool) -> str:
+    if not streamed:
+        _check_held(len(text))
     if len(text) > MAX_CHARACTERS:
         raise InvalidRequest(
             f"the text has {len(text)} characters; the most is {MAX_CHARACTERS}, so split it"
@@ -73,7 +78,20 @@ def _whole(text: str, script: Script) -> str:
     return text
 
 
-def _live(pieces: Iterable[object]) -> Iterator[str]:
+def _live(pieces: Iterable[object], streamed: bool) -> Iterator[str]:
+    characters = 0
     for piece in pieces:
-        text = piece.text if isinstance(piece, TextChunk) else piece
-        yield checks.text("a piece of the text", text, MAX_CHARACTERS)
+        given = piece.text if isinstance(piece, TextChunk) else piece
+        text = checks.text("a piece of the text", given, MAX_CHARACTERS)
+        characters += len(text)
+        if not streamed:
+            _check_held(characters)
+        yield text
+
+
+def _check_held(characters: int) -> None:
+    if characters > MAX_HELD_CHARACTERS:
+        raise InvalidRequest(
+            f"speak holds all its audio, so it takes at most {MAX_HELD_CHARACTERS} characters; "
+            "use stream_speech or omnihal speak"
+        )

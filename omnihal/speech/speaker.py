@@ -10,7 +10,6 @@ from omnihal.models.qwen3_tts import SpeechFrontEnd, SpeechOptions
 from omnihal.models.qwen3_tts.script import Script
 from omnihal.runtime.cancellation import Cancellation
 from omnihal.runtime.client import Client
-from omnihal.runtime.errors import InvalidRequest
 from omnihal.runtime.messages import FinishReason, Output
 from omnihal.runtime.readings import Readings
 from omnihal.speech.narration import Narration, Part
@@ -23,9 +22,6 @@ from omnihal.text.results import TextChunk
 log = logging.getLogger("omnihal")
 
 SpeechText = str | Iterable[str] | Iterable[TextChunk]
-
-MAX_HELD_CHARACTERS = 1_000_000
-"""For `speak`, which holds all of its audio: about 18 hours, or 6 GB."""
 
 
 class Speaker:
@@ -44,8 +40,7 @@ class Speaker:
         return tuple(self._front_end.layout.voices) if self.task == "custom_voice" else ()
 
     def speak(self, text: SpeechText, options: SpeechOptions) -> Speech:
-        order = self._check(text, options, streamed=False)
-        chunks = list(self._run(replace(order, text=_held(order.text)), Cancellation()))
+        chunks = list(self.stream(text, options, streamed=False))
         audio, codes = np.concatenate([c.audio for c in chunks]), np.concatenate([c.codes for c in chunks])
         last, read = chunks[-1], Readings.join([Readings(c.logprobs, c.hidden_states) for c in chunks])
         assert last.finish_reason is not None
@@ -59,12 +54,10 @@ class Speaker:
         cancellation: Cancellation | None = None,
     ) -> Generator[SpeechChunk, None, None]:
         """Checks its arguments now, and starts at the first `next`. Unless `streamed`, a chunk is a part."""
-        return self._run(self._check(text, options, streamed), cancellation or Cancellation())
-
-    def _check(self, text: SpeechText, options: SpeechOptions, streamed: bool) -> Order:
         self._client.check_awake()
         context = self._client.ready.limits.max_context
-        return Order.check(self._front_end, self._references, text, options, context, streamed)
+        order = Order.check(self._front_end, self._references, text, options, context, streamed)
+        return self._run(order, cancellation or Cancellation())
 
     def _run(self, order: Order, cancellation: Cancellation) -> Generator[SpeechChunk, None, None]:
         cancellation.check()
@@ -110,22 +103,6 @@ class Speaker:
         return SpeechChunk(
             output.signal, self.sample_rate, output.ids, reason, tokens, characters, **vars(output.readings)
         )
-
-
-def _held(text: str | Iterator[str]) -> str | Iterator[str]:
-    """Refuses a text that is too long for `speak`: a whole one now, and a live one when it gets there."""
-
-    def counted(pieces: Iterable[str]) -> Iterator[str]:
-        characters = 0
-        for piece in pieces:
-            if (characters := characters + len(piece)) > MAX_HELD_CHARACTERS:
-                raise InvalidRequest(
-                    f"speak holds all its audio, so it takes at most {MAX_HELD_CHARACTERS} characters; "
-                    "use stream_speech or omnihal speak"
-                )
-            yield piece
-
-    return next(counted([text])) if isinstance(text, str) else counted(text)
 
 
 def _first_frames(chunk: SpeechChunk, count: int) -> SpeechChunk:

@@ -125,7 +125,9 @@ def test_a_text_past_the_limit_is_refused(model):
 
 @pytest.mark.parametrize("text", ["a" * 1001, itertools.repeat(" ")], ids=["whole", "endless"])
 def test_speak_does_not_gather_audio_without_end(model, text, monkeypatch):
-    monkeypatch.setattr("omnihal.speech.speaker.MAX_HELD_CHARACTERS", 1000)
+    monkeypatch.setattr("omnihal.speech.order.MAX_HELD_CHARACTERS", 1000)
+    monkeypatch.setattr("omnihal.speech.order._MOST_TOKENS", 10**6)
+    monkeypatch.setattr("omnihal.speech.order.whole_parts", lambda _: pytest.fail("it was measured first"))
     with pytest.raises(omnihal.InvalidRequest, match="at most 1000 characters; use stream_speech"):
         model.speak(text, max_frames=1)
 
