@@ -54,9 +54,7 @@ def run(arguments: list[str] | None = None) -> int:
         elif isinstance(error, omnihal.Error):
             mistake = isinstance(error, omnihal.InvalidRequest | omnihal.DeviceUnavailable)
             message, status = str(error), MISTAKE if mistake else FAILURE
-        elif (
-            "torch._C" in sys.modules and "torch" not in sys.modules
-        ):  # As a broken vendor backend leaves it.
+        elif "torch._C" in sys.modules and "torch" not in sys.modules:  # A vendor's backend is broken.
             cause = f" ({error.__cause__})" if error.__cause__ else ""
             message, status = f"torch does not import: {error}{cause}", FAILURE
         elif isinstance(error, OSError):  # Standard output on a full disk, say.
@@ -75,7 +73,8 @@ def _unwind(number: int, frame: object) -> None:
 
 def main() -> None:
     signal.signal(signal.SIGTERM, _unwind)
-    if signal.getsignal(signal.SIGHUP) is signal.SIG_DFL:  # nohup has it ignored.
+    # Windows has no SIGHUP, and nohup has it ignored.
+    if hasattr(signal, "SIGHUP") and signal.getsignal(signal.SIGHUP) is signal.SIG_DFL:
         # A command that has its own way to stop, as the server does, then takes that way for both.
         signal.signal(signal.SIGHUP, lambda *_: signal.raise_signal(signal.SIGTERM))
     if isinstance(sys.stdout, io.TextIOWrapper) and sys.stdout.errors == "strict":

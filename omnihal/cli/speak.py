@@ -11,6 +11,8 @@ from omnihal.cli.flags import LoadFlags, ModelArgument, SamplingFlags
 from omnihal.cli.progress import FIRST_STEP, progress, where
 from omnihal.cli.text_input import read_text
 
+_OUTPUT_HELP = "A .wav, .pcm, .flac, .mp3, .opus, .ogg, .aac or .m4a file."
+
 
 @dataclass(frozen=True)
 class SpeechFlags:
@@ -27,7 +29,7 @@ class SpeechFlags:
 
 def speak(
     model: ModelArgument,
-    output: Annotated[Path, Option("--output", "-o", help="A .wav, .pcm, .flac, .mp3, .opus or .aac file.")],
+    output: Annotated[Path, Option("--output", "-o", help=_OUTPUT_HELP)],
     speech: SpeechFlags,
     load: LoadFlags,
     sampling: SamplingFlags,

@@ -36,3 +36,9 @@ def test_a_terminated_command_leaves_no_unfinished_file_and_gives_the_cursor_bac
     assert child.returncode == 128 + signal.SIGTERM and b"Traceback" not in shown
     assert shown.rindex(SHOW_CURSOR) > shown.rindex(HIDE_CURSOR)
     assert list(tmp_path.iterdir()) == [path] and path.read_bytes() == b"old"
+
+
+def test_the_command_starts_where_there_is_no_hang_up_signal():
+    program = "import signal; del signal.SIGHUP; import omnihal.cli; omnihal.cli.main()"
+    done = subprocess.run([sys.executable, "-c", program, "--version"], capture_output=True, text=True)
+    assert done.stdout.startswith("omnihal "), done.stderr
