@@ -27,7 +27,7 @@ _TYPES = {401: "authentication_error", 403: "permission_error", 429: "rate_limit
 # The library's refusals name what is at fault, mostly as their subject. The first that matches counts.
 _AT_FAULT = (
     (r"(?:each of |each |a side of )?(\w+) (?:must|has|is|cannot|nests|names|refers|takes|runs) ", r"\1"),
-    (r"unknown (\w+) ['\"]|(cfg_norm) ", r"\1\2"),
+    (r"unknown (\w+) ['\"]|(cfg_norm|img_cfg_scale) ", r"\1\2"),
     (r".*(?:; leave|takes no|^cloning needs) (\w+)(?: out$|[;,])", r"\1"),
     (r"give \w+ or (\w+), not both", r"\1"),
     (r"the prompt has \d+ tokens and the picture|with guidance ", "size"),

@@ -18,7 +18,7 @@ _OFF = """
     guided_json guided_regex guided_choice guided_grammar structured_outputs structural_tag grammar ebnf
     lora_path lora priority cache_salt extra_params max_new_tokens echo prompt_logprobs top_logprobs
     max_completion_tokens max_output_tokens min_new_tokens stop_sequences system prompt messages image
-    image_data extra_body sampling_params sampling_params_list stage_params enable_thinking progress
+    image_data extra_body sampling_params sampling_params_list stage_params progress
 """
 
 REQUEST: Neutral = {
@@ -30,7 +30,7 @@ REQUEST: Neutral = {
     "modalities": (["text"],),
     "reasoning_effort": ("none",),
     "verbosity": ("medium",),
-    **dict.fromkeys(("add_special_tokens", "do_sample"), ()),
+    **dict.fromkeys(("add_special_tokens", "do_sample", "enable_thinking"), ()),
 }
 MESSAGE: Neutral = dict.fromkeys(
     ("tool_calls", "function_call", "tool_call_id", "audio", "refusal", "images"), ()

@@ -207,6 +207,11 @@ def test_what_cannot_be_honoured_is_refused_alike_on_every_route(server, fields,
         assert response.status_code == 400 and response.json()["error"]["param"] == param, response.text
 
 
+def test_guidance_by_photos_is_refused_by_name_where_there_are_none(server):
+    response = server.http.post("/v1/images/generations", json=FOX | {"img_cfg_scale": 2})
+    assert response.status_code == 400 and response.json()["error"]["param"] == "img_cfg_scale"
+
+
 def test_no_odd_value_in_any_field_is_a_500(server):
     fields = server.http.get("/openapi.json").json()["paths"][EDITS]["post"]["requestBody"]["content"]
     odd = (True, -1, 2**64, 1e308, float("nan"), "\ud800", [[], {}], {"": {}})
