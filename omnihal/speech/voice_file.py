@@ -9,6 +9,8 @@ Format 1, which every later omnihal reads:
   `created_at` (whole Unix seconds); and the clip's `seconds`, `media_type`, `size` (bytes) and `crc32`.
   Other keys are ignored.
 - The rest is the clip, byte for byte.
+- A name has at most 100 characters, a text 10,000, and the clip 120 s and 100 MiB. A file past these counts
+  as damaged, so higher limits need a new format.
 
 A file gets its name only when it is complete, and never changes afterwards. So readers need no lock, and
 neither do several machines that share the folder.
