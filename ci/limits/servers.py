@@ -7,7 +7,7 @@ import os
 import resource
 import time
 from collections.abc import Iterator, Sequence
-from contextlib import AsyncExitStack, suppress
+from contextlib import suppress
 from functools import partial
 from pathlib import Path
 from typing import Any, ClassVar
@@ -53,7 +53,7 @@ class _Served(Subject):
                 **_chat([{"type": "image_url", "image_url": f"http://{self._media_host}{path}"}])
             )
         if sockets := request.pop("sockets", None):
-            return partial(self._crowd, url, sockets)
+            return self._crowd(url, sockets)
         for number in range(request.pop("saved", 0)):
             omnihal.Voices(self.folder).add(str(number), wav(0.3))
         if behind := request.pop("behind", None):
@@ -74,17 +74,22 @@ class _Served(Subject):
             time.sleep(0.1)
         return refusal
 
-    def _crowd(self, url: str, count: int) -> str | None:
-        async def crowd() -> None:
-            async with AsyncExitStack() as stack:
-                for _ in range(count):
-                    await stack.enter_async_context(websockets.connect(f"ws://{self._address}{url}"))
+    def _crowd(self, url: str, count: int) -> Attempt:
+        """Opens all but the last now. They stay open as long as the server."""
 
-        try:
-            asyncio.run(crowd())
-        except InvalidStatus as error:
-            return f"{error.response.status_code} {json.loads(error.response.body)['error']['message']}"
-        return None
+        async def open_one() -> object:
+            return await websockets.connect(f"ws://{self._address}{url}", ping_interval=None)
+
+        def last() -> str | None:
+            try:
+                loop.run_until_complete(open_one())
+            except InvalidStatus as error:
+                return f"{error.response.status_code} {json.loads(error.response.body)['error']['message']}"
+            return None
+
+        loop = asyncio.new_event_loop()
+        self._sockets = [loop.run_until_complete(open_one()) for _ in range(count - 1)]
+        return last
 
     def _converse(self, url: str, messages: Sequence[Any]) -> str | None:
         """The first error, or else how the server closed. A list is sent as the fragments of one message."""
@@ -217,7 +222,6 @@ class SpeechServer(_Served):
         ),
         Case("A voice of 32.5 MiB", "^413.* 32 MiB", lambda: _upload(bytes(65 * MIB // 2))),
         Case("A 1,001st voice", "^400.* 1,?000", lambda: _upload(wav()) | {"saved": 1000}),
-        Case("2,049 WebSockets", "^429.* 2,?048", lambda: {"url": _LIVE, "sockets": 2049}),
         Case("A WebSocket message of 33 MiB", "^closed 1009", lambda: _socket(_LIVE, " " * 33 * MIB)),
         Case("A message in 200,000 fragments", "^closed 1013", lambda: _socket(_LIVE, [" "] * 200_000)),
         Case("A message of a million levels", "^error.* 64", lambda: _socket(_LIVE, "[" * MIB)),
@@ -228,6 +232,7 @@ class SpeechServer(_Served):
         ),
         Case("A realtime event of 2 MiB", "^error.* 1,?048,?576", lambda: _socket(_REALTIME, " " * 2 * MIB)),
         Case("Its metadata of 20,000 characters", "^error.* 16,?384", lambda: _socket(_REALTIME, _METADATA)),
+        Case("A 2,049th WebSocket", "^429.* 2,?048", lambda: {"url": _LIVE, "sockets": 2049}),
     )
 
     def sample(self) -> object:

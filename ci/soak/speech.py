@@ -39,14 +39,17 @@ def _cloned(draw: Random) -> Json:
 
 
 def _fields(draw: Random, voice: Voice) -> Json:
+    format = draw.choice(_FORMATS)
+    # Below 48 kHz these two lack the bits for random weights' noise, and put in noise of their own.
+    rates = [48_000] if format in ("opus", "aac") else [24_000, 24_000, 16_000, 48_000]
     return voice(draw) | {
         "max_frames": size(draw, 3, 40),
         "ignore_eos": True,
         "seed": seed(draw),
         "temperature": draw.choice([0, 0.9]),
         "non_streaming_mode": draw.random() < 0.5,
-        "response_format": draw.choice(_FORMATS),
-        "sample_rate": draw.choice([24_000, 24_000, 16_000, 48_000]),
+        "response_format": format,
+        "sample_rate": draw.choice(rates),
         "speed": draw.choice([1, 1, 1, 1.5]),
     }
 
