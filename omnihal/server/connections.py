@@ -23,6 +23,7 @@ FLUSH_SECONDS = 3
 MAX_MESSAGE_BYTES = 32 * MIB  # A WebSocket's first message may carry a reference clip.
 MAX_BACKLOG_BYTES = 2 * MAX_MESSAGE_BYTES
 MAX_FRAGMENTS = 65_536
+_DISCARD_SECONDS = 1
 _TRY_AGAIN_LATER = 1013
 
 
@@ -97,9 +98,11 @@ class _Socket(WebSocketsSansIOProtocol):
 
     def __init__(self, budget: Budget, **arguments: Any) -> None:
         super().__init__(**arguments)
-        self._backlog = Share(budget)
+        self._backlog, self._refused = Share(budget), False
 
     def data_received(self, data: bytes) -> None:
+        if self._refused:
+            return None
         try:
             self._backlog.add(len(data))
         except ApiError as error:
@@ -111,8 +114,11 @@ class _Socket(WebSocketsSansIOProtocol):
     def handle_cont(self, event: Frame) -> None:
         if len(self.frames) < MAX_FRAGMENTS:
             super().handle_cont(event)
-        elif not self.transport.is_closing():
+        elif not self._refused:
             self._drop(f"a message has more than {MAX_FRAGMENTS} fragments")
+
+    def handle_parser_exception(self) -> None:
+        self._refuse()
 
     async def receive(self) -> Any:
         message = await super().receive()
@@ -126,5 +132,10 @@ class _Socket(WebSocketsSansIOProtocol):
 
     def _drop(self, reason: str) -> None:
         self.conn.fail(_TRY_AGAIN_LATER, reason)
+        self._refuse()
+
+    def _refuse(self) -> None:
+        """Input is thrown away for a moment. Closing now would reset the connection, and lose the reason."""
+        self._refused = self.close_sent = True
         self.transport.write(b"".join(self.conn.data_to_send()))
-        self.transport.abort()
+        self.close_timer = self.loop.call_later(_DISCARD_SECONDS, self.transport.abort)

@@ -105,8 +105,8 @@ FIXES = (
         22,
         "others run between a socket's messages",
         _SERVER + "speech/sockets.py",
-        "await asyncio.sleep(0)",
-        "",
+        "await asyncio.sleep(0)  # One read",
+        "# One read",
         _HOSTED + "test_others_run_between_messages_that_came_together",
     ),
     Fix(

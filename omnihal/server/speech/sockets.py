@@ -70,6 +70,7 @@ class Socket:
         await self._send({"type": "websocket.close", "code": code, "reason": reason})
 
     async def _send(self, message: Message) -> None:
+        await asyncio.sleep(0)  # A send does not suspend, so a lost connection would go unnoticed.
         if not self._gone:
             with (
                 suppress(WebSocketDisconnect, RuntimeError, OSError),

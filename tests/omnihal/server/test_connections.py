@@ -144,3 +144,15 @@ def test_a_socket_holds_little_below_the_application(server, monkeypatch, flood)
             client.send(["a"] * 30 if flood == "fragments" else "a")
             client.recv(10)
     wait_until(lambda: not budget.total, 10)
+
+
+def test_a_client_that_is_still_sending_reads_why_its_socket_closes(server):
+    with socket.create_connection(("127.0.0.1", server.port), timeout=10) as link:
+        link.sendall(
+            b"GET /lengths HTTP/1.1\r\nHost: here\r\nConnection: Upgrade\r\nUpgrade: websocket\r\n"
+            b"Sec-WebSocket-Version: 13\r\nSec-WebSocket-Key: AAAAAAAAAAAAAAAAAAAAAA==\r\n\r\n"
+        )
+        assert link.recv(4096).startswith(b"HTTP/1.1 101")
+        link.sendall(b"\x81\xff" + (connections.MAX_MESSAGE_BYTES + 1).to_bytes(8, "big") + bytes(2**23))
+        closing = link.recv(4096)
+    assert (closing[0], int.from_bytes(closing[2:4], "big")) == (0x88, 1009)

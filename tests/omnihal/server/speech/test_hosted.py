@@ -238,15 +238,16 @@ def test_what_requests_and_sockets_hold_is_bounded_together_and_given_back(base,
     wait_until(lambda: not held.total, 10)
 
 
-def test_others_run_between_messages_that_came_together(base):
-    async def ready():
+@pytest.mark.parametrize("way", ["in", "out"])
+def test_others_run_between_messages_that_came_together(base, way):
+    async def ready(*message):
         return {"type": "websocket.receive", "text": "{}"}
 
     async def main():
         other = asyncio.create_task(asyncio.sleep(0))
-        socket = sockets.Socket(SimpleNamespace(receive=ready), base.service)
+        socket = sockets.Socket(SimpleNamespace(receive=ready, send=ready), base.service)
         for _ in range(5):
-            await socket.receive(60)
+            await (socket.receive(60) if way == "in" else socket.send(b"a"))
         return other.done()
 
     assert asyncio.run(main())
