@@ -120,7 +120,9 @@ class _Compressed:
         rate = min((rate for rate in rates if rate >= sample_rate), default=max(rates))
         options, encoder_options = dict(codec.options), {}
         if streamed:
-            options |= {"flush_packets": "1", "page_duration": str(round(_PACKET_SECONDS * 1e6))}
+            options["flush_packets"] = "1"
+            if codec.muxer == "ogg":
+                options["page_duration"] = str(round(_PACKET_SECONDS * 1e6))
             if not codec.bits_per_sample:
                 encoder_options["frame_size"] = str(round(_PACKET_SECONDS * rate))
         self._container = av.open(file, "w", format=codec.muxer, container_options=options)

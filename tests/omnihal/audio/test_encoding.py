@@ -14,6 +14,9 @@ from tests.clips import encode, pitch, played, tone, wav_file
 CONTAINERS = [name for name in FORMATS if name != "pcm"]
 FRAME = 1920
 
+# PyAV 19 warns of an option that its muxer does not have.
+pytestmark = pytest.mark.filterwarnings("error:The muxer did not use")
+
 
 def streamed(audio, rate, format):
     encoder = StreamEncoder(format, rate)
