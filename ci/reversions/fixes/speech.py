@@ -57,7 +57,7 @@ FIXES: tuple[Fix, ...] = (
         "omnihal/audio/tempo.py",
         "= waiting, output[owed:], output[:owed]",
         "= waiting[:0], output[owed:], output[:owed]",
-        "tests/omnihal/audio/test_tempo.py",
+        "tests/omnihal/audio/test_tempo.py::test_the_result_has_the_exact_length_however_it_is_cut",
     ),
     Fix(
         4,
