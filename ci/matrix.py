@@ -57,4 +57,8 @@ ROWS = (
     Row("workflow", ("actionlint",), "python -m ci.needs program actionlint"),
     Row("oldest", ("python -m ci.oldest",), opt_in=True),
     Row("mojo", ("bash examples/mojo/run.sh",), opt_in=True),
+    Row("reversions", ("python -m ci.reversions",), _usable("sim"), opt_in=True),
+    Row("injection", ("python -m ci.injection --quick",), _usable("sim"), simulated=True, opt_in=True),
+    Row("limits", ("python -m ci.limits",), opt_in=True),
+    Row("soak", ("python -m ci.soak --minutes 10",), opt_in=True),
 )

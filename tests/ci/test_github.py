@@ -20,7 +20,16 @@ def plan(folder, event, runners=""):
 
 
 def test_hardware_with_no_runner_gets_no_job(tmp_path):
-    assert plan(tmp_path, "push")[1] == {"cuda", "musa", "oldest", "mojo"}
+    assert plan(tmp_path, "push")[1] == {
+        "cuda",
+        "musa",
+        "oldest",
+        "mojo",
+        "reversions",
+        "injection",
+        "limits",
+        "soak",
+    }
 
 
 def test_hardware_runs_on_its_own_runner(tmp_path):

@@ -6,6 +6,7 @@ from ci import ROOT
 from ci.reversions.__main__ import main
 from ci.reversions.fix import Fix
 from ci.reversions.fixes import FIXES
+from ci.reversions.kinds import KINDS
 
 
 @pytest.mark.parametrize("fix", FIXES, ids=lambda fix: f"{fix.kind}-{fix.name}")
@@ -15,6 +16,10 @@ def test_a_fix_and_its_test_are_where_the_table_says(fix):
         ast.parse(reverted)
     file, *_, test = fix.test.partition("[")[0].split("::")
     assert f"def {test}(" in (ROOT / file).read_text(encoding="utf-8")
+
+
+def test_every_known_kind_has_a_fix():
+    assert {fix.kind for fix in FIXES} == set(KINDS)
 
 
 def test_only_a_test_that_fails_without_its_fix_counts(tmp_path, capsys, monkeypatch):
