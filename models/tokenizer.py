@@ -164,10 +164,7 @@ def _qwen2_tokenizer(checkpoint: Checkpoint) -> tokenizers.Tokenizer:
         config.refuse("tokenizer_class", "which needs a tokenizer.json")
     added = _added_tokens(checkpoint, config)
     vocabulary = {**checkpoint.json("vocab.json"), **{name: id for name, (id, _) in added.items()}}
-    lines = [
-        line for line in checkpoint.text("merges.txt").split("\n") if line and not line.startswith("#version")
-    ]
-    merges = [(left, right) for left, right in (line.split(" ") for line in lines)]
+    merges = _merges(checkpoint, joined_tokens=len(vocabulary) - len(added) - 256)
     tokenizer = tokenizers.Tokenizer(tokenizers.models.BPE(vocabulary, merges))
     tokenizer.normalizer = normalizers.NFC()
     tokenizer.pre_tokenizer = pre_tokenizers.Sequence(
@@ -181,6 +178,15 @@ def _qwen2_tokenizer(checkpoint: Checkpoint) -> tokenizers.Tokenizer:
         [AddedToken(name, special=special, normalized=False) for name, (_, special) in added.items()]
     )
     return tokenizer
+
+
+def _merges(checkpoint: Checkpoint, joined_tokens: int) -> list[tuple[str, str]]:
+    """Each token of several bytes has one. Without it, text is still tokenised, but not as in training."""
+    lines = checkpoint.text("merges.txt").split("\n")
+    pairs = [pair for line in lines if not line.startswith("#version") and (pair := line.split())]
+    if len(pairs) < joined_tokens / 2 or any(len(pair) != 2 for pair in pairs):
+        raise CheckpointError(f"merges.txt of {checkpoint.name} is truncated or damaged; fetch it again")
+    return [(left, right) for left, right in pairs]
 
 
 def _added_tokens(checkpoint: Checkpoint, config: Config) -> dict[str, tuple[int, bool]]:

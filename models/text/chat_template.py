@@ -24,6 +24,8 @@ class ChatTemplate:
     """A template is a program, so it runs in a confined process. That lasts until `close`."""
 
     def __init__(self, source: str, tokens: Mapping[str, str], tokenizer: Tokenizer) -> None:
+        if not source.strip():
+            raise CheckpointError(f"the model's chat template is empty; {_REMEDY}")
         if len(source) > LONGEST_TEMPLATE:
             raise CheckpointError(
                 f"the model's chat template is over {LONGEST_TEMPLATE} characters; {_REMEDY}"
@@ -36,7 +38,7 @@ class ChatTemplate:
     @staticmethod
     def load(checkpoint: Checkpoint, tokenizer: Tokenizer) -> "ChatTemplate | None":
         config = checkpoint.json("tokenizer_config.json", optional=True)
-        source = config.get("chat_template")
+        source = config.get("chat_template") or None
         if checkpoint.has("chat_template.jinja"):
             source = checkpoint.text("chat_template.jinja")
         elif isinstance(source, list):

@@ -1,5 +1,6 @@
 """Chat templates, tokenizers and streamed text."""
 
+import shutil
 from contextlib import closing
 
 import pytest
@@ -34,6 +35,21 @@ def chatml():
 @given(text=st.text("The iPhone's I'LL 123\n\r\t.,!é你好🙂e\u0301"))
 def test_a_tokenizer_built_from_vocab_and_merges_equals_transformers(oracle, text):
     assert TOKENIZER.encode(text) == oracle.encode(text, add_special_tokens=False)
+
+
+def test_merges_may_have_stray_spaces_and_are_refused_when_cut_short(tmp_path):
+    for name in ("vocab.json", "tokenizer_config.json"):
+        shutil.copy(CUSTOM_VOICE / name, tmp_path)
+    merges = (CUSTOM_VOICE / "merges.txt").read_text("utf-8")
+
+    def load(text):
+        (tmp_path / "merges.txt").write_text(text, "utf-8")
+        return load_tokenizer(Checkpoint.find(tmp_path), random_weights=False)
+
+    assert load(merges.replace("\n", " \n") + " \n").encode(" the rain") == TOKENIZER.encode(" the rain")
+    for text in ("", "\n".join(merges.split("\n")[:50]), merges + "a"):
+        with pytest.raises(CheckpointError, match=r"merges\.txt of .* is truncated or damaged"):
+            load(text)
 
 
 @given(
@@ -89,6 +105,7 @@ def test_a_costly_template_is_stopped_and_the_next_messages_are_rendered(monkeyp
 @pytest.mark.parametrize(
     ("source", "cause"),
     [
+        ("\n", "template is empty"),
         ("{% if %}", "does not parse"),
         ("{{" + "(" * 5000 + "1" + ")" * 5000 + "}}", "does not parse"),
         ("{% macro f() %}{{ f() }}{% endmacro %}{{ f() }}", "RecursionError"),
@@ -96,11 +113,16 @@ def test_a_costly_template_is_stopped_and_the_next_messages_are_rendered(monkeyp
         ("{{ 'a' * 3201 }}", "over 3200 characters"),
         ("{{ '\\udc00' }}", "not valid Unicode"),
     ],
-    ids=["syntax", "nesting", "recursion", "include", "long", "surrogate"],
+    ids=["empty", "syntax", "nesting", "recursion", "include", "long", "surrogate"],
 )
 def test_a_template_that_goes_wrong_says_how(source, cause):
     with pytest.raises(InvalidRequest, match=cause):
         ChatTemplate(source, {}, TOKENIZER).encode([], 100)
+
+
+def test_a_config_whose_template_is_blank_has_none():
+    checkpoint = Checkpoint("base", built_in={"tokenizer_config.json": {"chat_template": ""}})
+    assert ChatTemplate.load(checkpoint, TOKENIZER) is None
 
 
 def test_a_templates_refusal_reaches_the_caller():
