@@ -39,7 +39,7 @@ class _Sizing(NamedTuple):
     step: int
     least: int
     enlarge: bool
-    count_of_photos: int
+    photos: int
 
 
 def fit(size: tuple[int, int], step: int, least: int, most: int) -> tuple[int, int]:

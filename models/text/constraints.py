@@ -80,10 +80,11 @@ def _document(given: Any) -> dict[str, Any]:
 
 def _compact(document: object) -> str:
     """It stops once past the limit: a small dict whose parts are shared can spell out to any length."""
-    text = io.StringIO()
-    for piece in json.JSONEncoder(ensure_ascii=False, allow_nan=False, separators=(",", ":")).iterencode(
-        document
-    ):
+    text, encoder = (
+        io.StringIO(),
+        json.JSONEncoder(ensure_ascii=False, allow_nan=False, separators=(",", ":")),
+    )
+    for piece in encoder.iterencode(document):
         text.write(piece)
         if text.tell() > LONGEST_SCHEMA:
             break
