@@ -28,9 +28,8 @@ REQUEST: Neutral = {
     **dict.fromkeys(("add_generation_prompt", "skip_special_tokens"), (True,)),
     **dict.fromkeys(("tool_choice", "function_call"), ("none", "auto")),
     "modalities": (["text"],),
-    "reasoning_effort": ("none",),
     "verbosity": ("medium",),
-    **dict.fromkeys(("add_special_tokens", "do_sample", "enable_thinking"), ()),
+    **dict.fromkeys(("add_special_tokens", "do_sample", "enable_thinking", "reasoning_effort"), ()),
 }
 MESSAGE: Neutral = dict.fromkeys(
     ("tool_calls", "function_call", "tool_call_id", "audio", "refusal", "images"), ()

@@ -163,6 +163,7 @@ def test_prompts_may_be_ids_or_lists_and_may_stream(complete):
         ({"min_p": 0.1}, "min_p"),
         ({"think": True}, "think"),
         ({"enable_thinking": False}, "enable_thinking"),
+        ({"reasoning_effort": "none"}, "reasoning_effort"),
         ({"system": "Be brief."}, "system"),
         (
             {"response_format": {"type": "json_schema", "json_schema": {"schema": {"type": "a"}}}},
