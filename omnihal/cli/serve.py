@@ -131,8 +131,9 @@ def _serve(model: str, settings: dict[str, Any], options: ServerOptions, host: s
 
     from omnihal.plan import Plan
     from omnihal.runtime.settings import Settings
-    from omnihal.server import hosting
+    from omnihal.server import heap, hosting
     from omnihal.server.service import Service
 
+    heap.bound_free_memory()
     with hosting.listen(host, port) as listener:
         hosting.host(Service(Plan.make(model, Settings.parse(**settings)), options), listener)

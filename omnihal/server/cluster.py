@@ -21,6 +21,7 @@ from omnihal.server.app import create_app
 from omnihal.server.cluster_arguments import Arguments
 from omnihal.server.cluster_routing import LeastBusy
 from omnihal.server.cluster_voices import Keeper, KeptVoices
+from omnihal.server.heap import bound_free_memory
 from omnihal.server.hosting import DRAIN_SECONDS
 from omnihal.server.service import Service
 
@@ -60,6 +61,7 @@ def build(args: Mapping[str, Any]) -> serve.Application:
 class Replica:
     def __init__(self, arguments: Arguments, keeper: DeploymentHandle) -> None:
         """Ray routes nothing here until this returns. The device is chosen now, on this node."""
+        bound_free_memory()
         self._service = Service(Plan.make(arguments.model, arguments.settings), arguments.options)
         self._service.voices = KeptVoices(keeper)
         self._service.load(wait=True)
