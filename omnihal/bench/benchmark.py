@@ -109,7 +109,9 @@ def time_step(client: Client, make: RequestMaker, batch: int, steps: int, repeat
         return _run_together(client, [replace(make(outputs), decode=False) for _ in range(batch)])[0]
 
     whole = _median(lambda: undecoded(steps + 1), repeats)
-    return max(whole - _median(lambda: undecoded(1), repeats), 1e-9) / steps
+    decoding = whole - _median(lambda: undecoded(1), repeats)
+    # Noise in a long prompt's time can hide a few steps. Then the prompt counts too, which never flatters.
+    return (decoding if decoding > 0 else whole) / steps
 
 
 def samples_per_second(client: Client, make: RequestMaker, batch: int, frames: int, repeats: int) -> float:
