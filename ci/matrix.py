@@ -33,21 +33,34 @@ def _usable(platform: str) -> str:
     return f"python -m ci.needs platform {platform}"
 
 
-# The simulator is slow, and the musa-simulated row runs every heavy test on it.
-_ENGINE_AND_GOLDENS = "-k 'not heavy or test_engine.py or a_golden or whole_clip or every_case'"
+_SERVER = "tests/omnihal/server"
+_ON_CPU = "--device cpu -m 'not browser and not cluster'"
+
+# The simulator and the interpreter are slow. What these leave out runs in the two opt-in "-all" rows.
+_EVERY_GOLDEN = "-k 'not heavy or test_engine.py or a_golden or whole_clip or every_case'"
+_SOME_GOLDENS = (
+    "-k 'not heavy or test_engine.py or a_golden or (whole_clip and english_eos) or (every_case and base)'"
+)
+_ONE_MODEL = "-k 'not whole_clip and not random_checkpoints'"
 
 # The longest come first, so that the last to finish is a short one.
 ROWS = (
-    Row("cpu", (_check("cpu"), _pytest("--device cpu -m 'not browser and not cluster'"))),
-    Row("musa-simulated", _on_device("musa --simulate"), _usable("musa --simulate"), simulated=True),
-    Row("sim", _on_device("sim", _ENGINE_AND_GOLDENS), _usable("sim"), simulated=True),
+    Row("cpu", (_check("cpu"), _pytest(f"{_ON_CPU} --ignore {_SERVER}"))),
+    Row("server", (_pytest(f"{_ON_CPU} {_SERVER}"),)),
     Row(
-        "musa-simulated-2.1",
-        _on_device("musa --simulate --simulate-options arch=2.1", _ENGINE_AND_GOLDENS),
+        "musa-simulated",
+        _on_device("musa --simulate", _EVERY_GOLDEN),
         _usable("musa --simulate"),
         simulated=True,
     ),
-    Row("interpreter", (_pytest("-m device --device interpreter"),), _usable("interpreter")),
+    Row(
+        "musa-simulated-2.1",
+        _on_device("musa --simulate --simulate-options arch=2.1", _SOME_GOLDENS),
+        _usable("musa --simulate"),
+        simulated=True,
+    ),
+    Row("interpreter", (_pytest(f"-m device --device interpreter {_ONE_MODEL}"),), _usable("interpreter")),
+    Row("sim", _on_device("sim", _SOME_GOLDENS), _usable("sim"), simulated=True),
     Row("cuda", _on_device("cuda"), _usable("cuda"), hardware=True),
     Row("musa", _on_device("musa"), _usable("musa"), hardware=True),
     Row("cluster", (_pytest("-m cluster"),)),
@@ -55,6 +68,14 @@ ROWS = (
     Row("lint", ("ruff check", "ruff format --check", "mypy", "python -m ci.boundary")),
     Row("layers", ("lint-imports --no-cache",), "python -m ci.needs program lint-imports"),
     Row("workflow", ("actionlint",), "python -m ci.needs program actionlint"),
+    Row(
+        "musa-simulated-all",
+        (_pytest("-m device --device musa --simulate"),),
+        _usable("musa --simulate"),
+        simulated=True,
+        opt_in=True,
+    ),
+    Row("interpreter-all", (_pytest("-m device --device interpreter"),), _usable("interpreter"), opt_in=True),
     Row("oldest", ("python -m ci.oldest",), opt_in=True),
     Row("mojo", ("bash examples/mojo/run.sh",), opt_in=True),
     Row("reversions", ("python -m ci.reversions",), _usable("sim"), opt_in=True),
