@@ -23,6 +23,8 @@ def test_hardware_with_no_runner_gets_no_job(tmp_path):
     assert plan(tmp_path, "push")[1] == {
         "cuda",
         "musa",
+        "musa-simulated-all",
+        "interpreter-all",
         "oldest",
         "mojo",
         "reversions",
