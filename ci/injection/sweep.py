@@ -3,6 +3,7 @@
 import gc
 import logging
 import tempfile
+import time
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -45,6 +46,9 @@ class Sweep:
             raise RuntimeError(f"{run.name} fails with no fault: {clean.errors or clean.problems}")
         self._expected = dict(clean.outputs)
         gc.freeze()
+        # The trial's native threads end after Python has joined its own. A fork made meanwhile can inherit
+        # a held lock of the maths library, and hang in its first product.
+        time.sleep(1)
         ((_, points),) = each_in_a_fork(self._list_points, [run], jobs=1)
         if not points:
             raise RuntimeError(f"{run.name} has no points")
