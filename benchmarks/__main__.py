@@ -27,7 +27,6 @@ def main(
     deadline: Annotated[float, Option(min=1, help="Seconds for the whole run.")] = 1800,
     patience: Annotated[float, Option(min=1, help="Seconds for which warm parts wait for the rest.")] = 240,
     memory: Annotated[float, Option(min=1, help="GiB of the device that parts may take together.")] = 75,
-    max_batch: Annotated[int, Option(min=1, help="Of the server.")] = 64,
     device: Annotated[str, Option(help="cuda, or cpu with --tiny.")] = "cuda",
     tiny: Annotated[bool, Option("--tiny", help="Rehearse with tiny models.")] = False,
     source: Annotated[
@@ -48,7 +47,7 @@ def main(
     out.mkdir(parents=True, exist_ok=True)
     signal.signal(signal.SIGTERM, signal.default_int_handler)
     try:
-        Runner(Options(device, tiny, max_batch), Budget(memory, deadline, patience), out).run(parts)
+        Runner(Options(device, tiny), Budget(memory, deadline, patience), out).run(parts)
     finally:
         results = json.loads(saved.read_text())
         print(markdown(results), end="")

@@ -1,20 +1,18 @@
 """`python -m benchmarks.cpu`: omnihal with its default settings and its peers, in turns, on this processor.
 
-The peers are transformers, llama-cpp-python with gguf, and qwen-tts-hf. Build llama.cpp on this machine:
-the features that it reports must include the processor's vector instructions.
+The peers are transformers, llama-cpp-python with gguf, qwen-tts-hf and faster-whisper. Build llama.cpp on
+this machine: the features that it reports must include the processor's vector instructions.
 """
 
 import json
 import random
 import statistics
-import tempfile
 import time
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack
 from dataclasses import asdict
 from functools import partial
 from importlib import metadata
-from pathlib import Path
 from typing import Annotated, Any
 
 import numpy as np
@@ -23,6 +21,8 @@ import typer
 from typer import Option
 
 import omnihal
+from benchmarks import cpu_transcription
+from benchmarks.llama_peer import NEEDS, LlamaCpp
 from benchmarks.race import Entrant, Figures, Started, run_race
 from benchmarks.speech_peer import official_model
 from omnihal.bench.workload import SPEECH_TOKENS
@@ -48,9 +48,9 @@ def _decode_rate(step: Callable[[list[int]], int]) -> float:
     return TEXT_STEPS / (time.perf_counter() - begun)
 
 
-def _our_text(stack: ExitStack) -> Started:
+def _our_text(quantize: str | None, stack: ExitStack) -> Started:
     """Through the whole engine, with every token streamed and turned into text."""
-    model = stack.enter_context(omnihal.load(TEXT_MODEL, device="cpu"))
+    model = stack.enter_context(omnihal.load(TEXT_MODEL, device="cpu", quantize=quantize))
 
     def timer() -> float:
         stream = model.stream_text(_prompt(), max_tokens=TEXT_STEPS + 1, temperature=0, ignore_eos=True)
@@ -61,14 +61,10 @@ def _our_text(stack: ExitStack) -> Started:
     return timer, model.dtype
 
 
-def _text_model(dtype: str) -> Any:
+def _transformers(dtype: str, stack: ExitStack) -> Started:
     import transformers
 
-    return transformers.AutoModelForCausalLM.from_pretrained(TEXT_MODEL, dtype=dtype)
-
-
-def _transformers(dtype: str, stack: ExitStack) -> Started:
-    model = _text_model(dtype)
+    model: Any = transformers.AutoModelForCausalLM.from_pretrained(TEXT_MODEL, dtype=dtype)
 
     @torch.inference_mode()
     def timer() -> float:
@@ -85,61 +81,14 @@ def _transformers(dtype: str, stack: ExitStack) -> Started:
     return timer, metadata.version("transformers")
 
 
-def _write_gguf(model: Any, path: Path, kind: str) -> None:
-    """It has the real weights, but no tokenizer and no reordering for the rotation: it is for timing only."""
-    import gguf
-
-    config, file = model.config, gguf.GGUFWriter(path, "llama")
-    sizes = {
-        "context_length": config.max_position_embeddings,
-        "embedding_length": config.hidden_size,
-        "feed_forward_length": config.intermediate_size,
-        "block_count": config.num_hidden_layers,
-        "head_count": config.num_attention_heads,
-        "head_count_kv": config.num_key_value_heads,
-        "layer_norm_rms_eps": config.rms_norm_eps,
-        "vocab_size": config.vocab_size,
-        "tokenizer_model": "none",
-    }
-    for key, value in sizes.items():
-        getattr(file, f"add_{key}")(value)
-    names = gguf.get_tensor_name_map(gguf.MODEL_ARCH.LLAMA, config.num_hidden_layers)
-    for name, weight in model.named_parameters():
-        stored = gguf.GGMLQuantizationType["F32" if weight.ndim == 1 else kind]
-        values = gguf.quantize(weight.detach().numpy(), stored)
-        file.add_tensor(names.get_name(name, try_suffixes=[".weight"]), values, raw_dtype=stored)
-    for write in (file.write_header_to_file, file.write_kv_data_to_file, file.write_tensors_to_file):
-        write()
-    file.close()
-
-
 def _llama_cpp(kind: str, stack: ExitStack) -> Started:
-    import llama_cpp as llama
-
-    model = _text_model("float32")
-    path = Path(stack.enter_context(tempfile.TemporaryDirectory())) / "model.gguf"
-    _write_gguf(model, path, kind)
-    loaded = llama.llama_model_load_from_file(bytes(path), llama.llama_model_default_params())
-    stack.callback(llama.llama_model_free, loaded)
-    settings = llama.llama_context_default_params()
-    settings.n_ctx = 256
-    settings.n_threads = settings.n_threads_batch = torch.get_num_threads()
-    context = llama.llama_init_from_model(loaded, settings)
-    stack.callback(llama.llama_free, context)
-
-    def step(tokens: list[int]) -> int:
-        ids = (llama.llama_token * len(tokens))(*tokens)
-        if status := llama.llama_decode(context, llama.llama_batch_get_one(ids, len(tokens))):
-            raise RuntimeError(f"llama_decode returned {status}")
-        logits = llama.llama_get_logits_ith(context, -1)
-        return int(np.ctypeslib.as_array(logits, [model.config.vocab_size]).argmax())
+    llama = LlamaCpp(TEXT_MODEL, kind, 256, stack)
 
     def timer() -> float:
-        llama.llama_memory_clear(llama.llama_get_memory(context), True)
-        return _decode_rate(step)
+        llama.clear()
+        return _decode_rate(lambda tokens: int(llama.logits(tokens).argmax()))
 
-    features = llama.llama_print_system_info().decode().replace(" = 1", "").replace("|", "").split()
-    return timer, f"{llama.__version__}; {' '.join(features[2:])}"
+    return timer, llama.version
 
 
 def _frame_rate(speak: Callable[[], Any]) -> float:
@@ -152,8 +101,9 @@ def _frame_rate(speak: Callable[[], Any]) -> float:
     return FRAMES / seconds
 
 
-def _our_speech(stack: ExitStack) -> Started:
-    model = stack.enter_context(omnihal.load(SPEECH_MODEL, device="cpu", random_weights=True))
+def _our_speech(quantize: str | None, stack: ExitStack) -> Started:
+    model = omnihal.load(SPEECH_MODEL, device="cpu", random_weights=True, quantize=quantize)
+    stack.enter_context(model)
 
     def speak() -> Any:
         digits = "".join(random.choices("0123456789", k=SPEECH_TOKENS))  # A token each.
@@ -174,23 +124,34 @@ def _official_speech(dtype: str, stack: ExitStack) -> Started:
     return partial(_frame_rate, speak), metadata.version("qwen-tts-hf")
 
 
+def _ours(start: Callable[..., Started], quantize: str | None = None) -> Entrant:
+    return Entrant(f"omnihal {quantize}" if quantize else "omnihal", partial(start, quantize))
+
+
+def _llama(kind: str) -> Entrant:
+    return Entrant(f"llama.cpp {kind}", partial(_llama_cpp, kind), NEEDS)
+
+
 _DTYPES = ("float32", "bfloat16")
+_TEXT, _SPEECH = "SmolLM2-135M, real weights, tokens/s", "Qwen3-TTS 0.6B, random weights, frames/s"
 _WORKS: dict[str, tuple[Any, ...]] = {
     "text": (
-        "SmolLM2-135M, real weights, tokens/s",
-        Entrant("omnihal", _our_text),
-        *(
-            Entrant(f"llama.cpp {kind}", partial(_llama_cpp, kind), ("llama_cpp", "gguf", "transformers"))
-            for kind in ("F16", "BF16")
-        ),
+        _TEXT,
+        _ours(_our_text),
+        *map(_llama, ("F16", "BF16")),
         *(Entrant(f"transformers {d}", partial(_transformers, d), ("transformers",)) for d in _DTYPES),
     ),
+    "text-int8": (_TEXT, _ours(_our_text, "int8"), _llama("Q8_0")),
+    "text-int4": (_TEXT, _ours(_our_text, "int4"), _llama("Q4_0")),
     "speech": (
-        "Qwen3-TTS 0.6B, random weights, frames/s",
-        Entrant("omnihal", _our_speech),
+        _SPEECH,
+        _ours(_our_speech),
         *(Entrant(f"official code {d}", partial(_official_speech, d), ("qwen_tts",)) for d in _DTYPES),
     ),
+    "speech-quantised": (_SPEECH, *(_ours(_our_speech, layout) for layout in ("int4", "int8"))),
+    **cpu_transcription.WORKS,
 }
+"""Each is a race. Its first entrant is the one that the others are compared with."""
 
 
 def _rows(race: list[Figures]) -> Iterator[str]:
@@ -206,13 +167,15 @@ def _rows(race: list[Figures]) -> Iterator[str]:
 def main(
     threads: Annotated[int, Option(min=1)] = 2,
     repeats: Annotated[int, Option(min=1)] = 5,
-    only: Annotated[str | None, Option(help="text or speech.")] = None,
+    only: Annotated[
+        list[str] | None, Option(help=f"Any of: {', '.join(_WORKS)}. Repeat it for more.")
+    ] = None,
     as_json: Annotated[bool, Option("--json", help="Print every round's figure as JSON.")] = False,
 ) -> None:
     """Time omnihal and its peers on the CPU, and print a Markdown table."""
-    if only is not None and only not in _WORKS:
+    if set(only or ()) - set(_WORKS):
         raise typer.BadParameter(f"choose from: {', '.join(_WORKS)}", param_hint="--only")
-    works = [_WORKS[only]] if only else _WORKS.values()
+    works = [_WORKS[name] for name in only or _WORKS]
     races = [run_race(title, entrants, threads, repeats) for title, *entrants in works]
     hardware = open_platform("cpu").info.hardware
     if as_json:

@@ -20,8 +20,8 @@ from omnihal.bench.pictures import (
     time_stages,
 )
 from omnihal.bench.workload import REPEATS
-from omnihal.models.families import as_painter
-from omnihal.runtime.refinement import Refinement
+from omnihal.models.protocols import as_painter
+from omnihal.runtime.diffusion_request import DiffusionRequest
 
 
 def draw(turn: Turn, model: str) -> None:
@@ -34,7 +34,7 @@ def draw(turn: Turn, model: str) -> None:
         "large": (replace(usual, size=(2 * side, 2 * side)), REPEATS),
     }
     thinking = replace(usual, think=True, steps=1)
-    with load(turn, "tiny-image" if tiny else model, kv_tokens=5120) as loaded:
+    with load(turn, "tiny-image" if tiny else model, max_batch=32, kv_tokens=5120) as loaded:
         for drawing in [thinking, *(replace(drawing, steps=2) for drawing, _ in drawings.values())]:
             time_stages(loaded.client, _maker(loaded, drawing), 1)
         counters: Any = torch.get_device_module(turn.options.device)
@@ -42,22 +42,22 @@ def draw(turn: Turn, model: str) -> None:
             counters.empty_cache()  # Of what the kernels' first checks took.
         take_turn(turn, loaded)
         for name, (drawing, repeats) in drawings.items():
-            turn.record(**{name: _time(loaded, drawing, repeats)})
+            turn.record(**{name: time_drawing(loaded, drawing, repeats)})
         turn.record(think=_time_thought(loaded, thinking))
         request = _maker(loaded, usual)()
         if counts:
             turn.record(memory=_peak(loaded, request, counters))
-        for level in (2, 1):  # The quicker first.
+        for key, level in (("2", 2), ("1", 1), ("1_again", 1)):  # The last finds its host memory allocated.
             reserved = counters.memory_reserved if counts else lambda: 0
-            turn.record(**{f"sleep_{level}": _sleep(loaded, request, level, reserved)})
+            turn.record(**{f"sleep_{key}": _sleep(loaded, request, level, reserved)})
 
 
-def _maker(loaded: Loaded, drawing: Drawing) -> Callable[[], Refinement]:
-    return drawing.request(as_painter(loaded.front_end), loaded.client.ready.limits)
+def _maker(loaded: Loaded, drawing: Drawing) -> Callable[[], DiffusionRequest]:
+    return drawing.request(as_painter(loaded.processor), loaded.client.ready.limits)
 
 
-def _time(loaded: Loaded, drawing: Drawing, repeats: int) -> dict[str, Any]:
-    make, stack = _maker(loaded, drawing), as_painter(loaded.front_end).blueprint.stack
+def time_drawing(loaded: Loaded, drawing: Drawing, repeats: int) -> dict[str, Any]:
+    make, stack = _maker(loaded, drawing), as_painter(loaded.processor).denoiser_stack
     times, request = time_stages(loaded.client, make, repeats), make()
     return {
         "ms": times.picture * 1e3,
@@ -74,14 +74,14 @@ def _time_thought(loaded: Loaded, drawing: Drawing) -> dict[str, float]:
     }
 
 
-def _pixels(loaded: Loaded, request: Refinement) -> NDArray[np.float32]:
-    (last,) = deque(loaded.client.refine(request), maxlen=1)
+def _pixels(loaded: Loaded, request: DiffusionRequest) -> NDArray[np.float32]:
+    (last,) = deque(loaded.client.denoise(request), maxlen=1)
     loaded.client.inspect()  # Waits for the device.
     assert last.sample is not None
     return last.sample
 
 
-def _peak(loaded: Loaded, request: Refinement, counters: Any) -> dict[str, int]:
+def _peak(loaded: Loaded, request: DiffusionRequest, counters: Any) -> dict[str, int]:
     """Bytes beside the pool."""
     counters.empty_cache()
     counters.reset_peak_memory_stats()
@@ -91,7 +91,9 @@ def _peak(loaded: Loaded, request: Refinement, counters: Any) -> dict[str, int]:
     return {"allocated": allocated - pool, "reserved": reserved - pool, "pool": pool}
 
 
-def _sleep(loaded: Loaded, request: Refinement, level: int, reserved: Callable[[], int]) -> dict[str, Any]:
+def _sleep(
+    loaded: Loaded, request: DiffusionRequest, level: int, reserved: Callable[[], int]
+) -> dict[str, Any]:
     before, awake = _pixels(loaded, request), reserved()
     begun = time.perf_counter()
     loaded.client.sleep(level)

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import closing, contextmanager
-from dataclasses import astuple, dataclass
+from dataclasses import astuple, dataclass, replace
 from functools import partial
 from typing import Any
 
@@ -13,11 +13,12 @@ from omnihal.bench.benchmark import samples_per_second, time_first_output, time_
 from omnihal.bench.requests import RequestMaker
 from omnihal.bench.subject import plan_for_timing
 from omnihal.bench.workload import REPEATS, SPEECH_TOKENS, STEPS, TEXT_TOKENS
-from omnihal.models.families import FrontEnd, as_writer
+from omnihal.models.protocols import Processor
+from omnihal.models.text import TextProcessor
 from omnihal.platforms import open_platform
 from omnihal.platforms.ops.selection import dtype_name
-from omnihal.runtime.client import Client
 from omnihal.runtime.messages import Output
+from omnihal.runtime.worker.client import Client
 
 Figure = dict[str, float]
 """`ms`, and the work that was done in them: `bytes` read, `operations`, or `outputs`."""
@@ -25,17 +26,17 @@ Figure = dict[str, float]
 
 @dataclass(frozen=True)
 class Loaded:
-    front_end: FrontEnd
+    processor: Processor
     client: Client
     steps: int
+    weight_bytes: float
+    """Those that a step reads."""
 
     def bytes_per_step(self, batch: int, context: float) -> float:
         """The weights and the KV cache, read once."""
         ready = self.client.ready
-        token_bytes = ready.pool_bytes / ((ready.limits.pages + 1) * ready.limits.page_size)
-        return (
-            self.front_end.blueprint.weights_per_step * ready.dtype.itemsize + batch * context * token_bytes
-        )
+        kv_bytes_per_token = ready.pool_bytes / ((ready.limits.pages + 1) * ready.limits.page_size)
+        return self.weight_bytes + batch * context * kv_bytes_per_token
 
     def step(self, batch: int, tokens: int, repeats: int) -> Figure:
         seconds = time_step(self.client, self._maker(tokens), batch, self.steps, repeats)
@@ -47,7 +48,8 @@ class Loaded:
         return {"ms": seconds * 1e3}
 
     def prefill(self, tokens: int, repeats: int) -> Figure:
-        stack = as_writer(self.front_end).blueprint.stack
+        assert isinstance(self.processor, TextProcessor)
+        stack = self.processor.model_config.stack
         return self.first_output(tokens, repeats) | {"operations": operations(stack, tokens, tokens / 2)}
 
     def utterance(self, times: int, repeats: int) -> Figure:
@@ -59,14 +61,18 @@ class Loaded:
         return {"ms": seconds * 1e3, "outputs": frames}
 
     def _maker(self, tokens: int) -> RequestMaker:
-        return RequestMaker(self.front_end, tokens, self.client.ready.limits.max_context)
+        return RequestMaker(self.processor, tokens, self.client.ready.limits.max_context)
 
 
 @contextmanager
 def load(turn: Turn, model: str, **settings: Any) -> Iterator[Loaded]:
-    plan = plan_for_timing(model, {"device": turn.options.device, **settings})
+    """Parts share the device, so the sizes that follow from its free memory are given."""
+    plan = plan_for_timing(model, {"device": turn.options.device, "prefill_chunk": 8192, **settings})
+    plan = replace(plan, settings=replace(plan.settings, prefix_cache=settings.get("prefix_cache", False)))
     with closing(plan.start()) as client:
-        yield Loaded(plan.front_end, client, 2 if turn.options.tiny else STEPS)
+        yield Loaded(
+            plan.processor, client, 2 if turn.options.tiny else STEPS, plan.bytes_per_step(client.ready.dtype)
+        )
         turn.record(fallbacks=client.inspect().fallbacks)
 
 
@@ -87,20 +93,23 @@ def hardware(turn: Turn) -> None:
     turn.record(bandwidth=read_bandwidth(platform), product_rate=product_rate(platform, info.default_dtype))
 
 
-def text(turn: Turn, model: str) -> None:
-    with load(turn, "tiny-text" if turn.options.tiny else model, kv_tokens=8192) as loaded:
-        _measure(turn, loaded, {f"step_{b}": partial(loaded.step, b, TEXT_TOKENS) for b in (1, 32)})
+def text(turn: Turn, model: str, quantize: str | None = None) -> None:
+    name = "tiny-text" if turn.options.tiny else model
+    with load(turn, name, quantize=quantize, max_batch=32, kv_tokens=8192) as loaded:
+        measure_in_turn(turn, loaded, {f"step_{b}": partial(loaded.step, b, TEXT_TOKENS) for b in (1, 32)})
 
 
-def speech(turn: Turn, model: str) -> None:
-    with load(turn, "tiny-speech" if turn.options.tiny else model, kv_tokens=4096) as loaded:
+def speech(turn: Turn, model: str, quantize: str | None = None) -> None:
+    name = "tiny-speech" if turn.options.tiny else model
+    with load(turn, name, quantize=quantize, max_batch=32, kv_tokens=4096) as loaded:
         measures = {
             "frame": partial(loaded.step, 1, SPEECH_TOKENS),
+            "frame_4": partial(loaded.step, 4, SPEECH_TOKENS),
             "first_audio": partial(loaded.first_output, SPEECH_TOKENS),
             "utterance": partial(loaded.utterance, 1),
             "long_utterance": partial(loaded.utterance, 10),
         }
-        _measure(turn, loaded, measures)
+        measure_in_turn(turn, loaded, measures)
 
 
 def scaling(turn: Turn, model: str) -> None:
@@ -116,10 +125,10 @@ def scaling(turn: Turn, model: str) -> None:
             "long_step_32": partial(loaded.step, 32, 10 * tokens),
             "step_320": partial(loaded.step, 320, tokens),
         }
-        _measure(turn, loaded, measures)
+        measure_in_turn(turn, loaded, measures)
 
 
-def _measure(turn: Turn, loaded: Loaded, measures: Mapping[str, Callable[[int], Figure]]) -> None:
+def measure_in_turn(turn: Turn, loaded: Loaded, measures: Mapping[str, Callable[[int], Figure]]) -> None:
     """A measure takes the number of repeats."""
     for measure in measures.values():
         measure(1)

@@ -8,7 +8,7 @@ import matplotlib
 from matplotlib.figure import Figure
 from matplotlib.ticker import LogLocator, NullFormatter
 
-from benchmarks.tables import NARI_P95_MS, TARGET_P95_MS
+from benchmarks.tables import NARI_P95_MS
 
 
 def plot_load(rows: Sequence[Mapping[str, Any]], path: Path) -> None:
@@ -19,7 +19,6 @@ def plot_load(rows: Sequence[Mapping[str, Any]], path: Path) -> None:
         ("omnihal, p95", "C0o-", {rate: first["p95"] for rate, first in heard.items()}),
         ("omnihal, p50", "C0.:", {rate: first["p50"] for rate, first in heard.items()}),
         ("Nari, p95, as published", "C1s--", NARI_P95_MS),
-        ("target, p95", "kx", TARGET_P95_MS),
     ):
         axes.plot(list(points), list(points.values()), style, label=label)
     axes.set(xlabel="requests a second", ylabel="ms to first audio", yscale="log", xlim=(0, None))
@@ -27,6 +26,6 @@ def plot_load(rows: Sequence[Mapping[str, Any]], path: Path) -> None:
         major_locator=LogLocator(subs=(1, 2, 5)), major_formatter="{x:g}", minor_formatter=NullFormatter()
     )
     axes.grid(alpha=0.3)
-    figure.legend(loc="outside upper center", ncols=4, frameon=False, fontsize="small")
+    figure.legend(loc="outside upper center", ncols=3, frameon=False, fontsize="small")
     with matplotlib.rc_context({"svg.fonttype": "none", "svg.hashsalt": "load"}):
         figure.savefig(path, format="svg", metadata={"Date": None, "Creator": None})

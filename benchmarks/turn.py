@@ -26,8 +26,6 @@ class Part:
 class Options:
     device: str
     tiny: bool
-    max_batch: int
-    """Of the server."""
 
 
 @dataclass(frozen=True)

@@ -1,4 +1,4 @@
-"""Set-up and checks for a checkout. This runs before any install, so it needs only the standard library."""
+"""Checks for a checkout. The matrix is read before any install, so it needs only the standard library."""
 
 from pathlib import Path
 

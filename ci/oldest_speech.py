@@ -1,4 +1,4 @@
-"""Compares the installed omnihal's speech with the goldens. `ci.oldest` runs this in its own environment."""
+"""Compares the installed omnihal's speech with the goldens. oldest.sh runs this in its own environment."""
 
 import importlib
 import pkgutil
@@ -17,7 +17,8 @@ def main() -> None:
     for package in ("cli", "models", "runtime"):
         folder = Path(omnihal.__file__).parent / package
         for module in pkgutil.walk_packages([str(folder)], f"omnihal.{package}."):
-            importlib.import_module(module.name)
+            if ".via_transformers." not in module.name:  # transformers is optional, and is absent here.
+                importlib.import_module(module.name)
     # By its path, since the checkout must stay off `sys.path`.
     cases = runpy.run_path(str(Path(__file__).parent.parent / "tests" / "speech_cases.py"))
     tolerance = cases["TOLERANCES"]["waveform"]

@@ -1,4 +1,4 @@
-"""Runs rows side by side, and says how each ended."""
+"""Runs jobs side by side, and says how each ended."""
 
 import os
 import re
@@ -14,7 +14,7 @@ from pathlib import Path
 from threading import Event
 
 from ci import ROOT
-from ci.matrix import Row
+from ci.matrix import Job
 from ci.needs import ABSENT
 
 _PYTEST_COUNTS = re.compile(r"^(\d+ (?:passed|failed|skipped|errors?)\b.*?) in [\d.]+s", re.MULTILINE)
@@ -28,7 +28,7 @@ class Status(Enum):
 
 @dataclass(frozen=True)
 class Result:
-    row: str
+    job: str
     status: Status
     seconds: float
     detail: str
@@ -39,44 +39,44 @@ def cores() -> int:
 
 
 class Runner:
-    def __init__(self, jobs: int, reports: Path) -> None:
-        self._jobs, self._reports = jobs, reports
+    def __init__(self, at_once: int, reports: Path) -> None:
+        self._at_once, self._reports = at_once, reports
         self._stopping = Event()
 
-    def run(self, rows: Sequence[Row]) -> list[Result]:
-        """Prints each row's output whole, as it ends. `reports` has it meanwhile."""
+    def run(self, jobs: Sequence[Job]) -> list[Result]:
+        """Prints each job's output whole, as it ends. `reports` has it meanwhile."""
         self._reports.mkdir(parents=True, exist_ok=True)
-        threads = max(1, cores() // min(self._jobs, len(rows)))
-        with ThreadPoolExecutor(self._jobs) as pool:
-            futures = [pool.submit(self._run_row, row, _variables(row, threads)) for row in rows]
+        threads = max(1, cores() // min(self._at_once, len(jobs)))
+        with ThreadPoolExecutor(self._at_once) as pool:
+            futures = [pool.submit(self._run_job, job, _variables(job, threads)) for job in jobs]
             try:
                 for future in as_completed(futures):
                     result = future.result()
                     print(
-                        f"\n--- {result.row}: {result.status.value}\n{self._output(result.row)}", flush=True
+                        f"\n--- {result.job}: {result.status.value}\n{self._output(result.job)}", flush=True
                     )
             finally:
                 self._stopping.set()  # Ctrl-C ends the running commands, and no other may start.
         return [future.result() for future in futures]
 
-    def _run_row(self, row: Row, variables: Mapping[str, str]) -> Result:
+    def _run_job(self, job: Job, variables: Mapping[str, str]) -> Result:
         start = time.monotonic()
-        self._log(row.name).write_text("")
-        present = self._call(row, row.needs, variables) if row.needs else 0
+        self._log(job.name).write_text("")
+        present = self._call(job, job.needs, variables) if job.needs else 0
         if present == ABSENT:
-            status, detail = Status.NOT_RUN, self._output(row.name).splitlines()[-1]
+            status, detail = Status.NOT_RUN, self._output(job.name).splitlines()[-1]
         else:
-            failed = [row.needs] if present else [c for c in row.commands if self._call(row, c, variables)]
+            failed = [job.needs] if present else [c for c in job.commands if self._call(job, c, variables)]
             status = Status.FAILED if failed else Status.PASSED
-            counts = _PYTEST_COUNTS.findall(self._output(row.name))[-1:]
+            counts = _PYTEST_COUNTS.findall(self._output(job.name))[-1:]
             detail = "; ".join([*counts, *(f"failed: {command}" for command in failed)])
-        return Result(row.name, status, time.monotonic() - start, detail)
+        return Result(job.name, status, time.monotonic() - start, detail)
 
-    def _call(self, row: Row, command: str, variables: Mapping[str, str]) -> int:
+    def _call(self, job: Job, command: str, variables: Mapping[str, str]) -> int:
         if self._stopping.is_set():
             return 1
         program, *arguments = shlex.split(command)
-        with self._log(row.name).open("a") as log:
+        with self._log(job.name).open("a") as log:
             print(f"$ {command}", file=log, flush=True)
             try:
                 return subprocess.call(
@@ -98,18 +98,18 @@ class Runner:
         return self._log(name).read_text(errors="replace").rstrip()
 
 
-def _variables(row: Row, threads: int) -> dict[str, str]:
+def _variables(job: Job, threads: int) -> dict[str, str]:
     path = os.pathsep.join([str(Path(sys.executable).parent), os.environ.get("PATH", os.defpath)])
     variables = {**os.environ, "PATH": path, "OMP_NUM_THREADS": str(threads), "PYTHONUNBUFFERED": "1"}
-    if row.simulated:
+    if job.simulated:
         variables["TORCH_DEVICE_BACKEND_AUTOLOAD"] = "0"  # A vendor's backend would take the one slot.
     return variables
 
 
 def summary(results: Sequence[Result]) -> str:
-    width = max(len(result.row) for result in results)
-    lines = [f"{'row':<{width}}  result   seconds"]
+    width = max(len(result.job) for result in results)
+    lines = [f"{'job':<{width}}  result   seconds"]
     lines += [
-        f"{r.row:<{width}}  {r.status.value:<7}  {r.seconds:7.0f}  {r.detail}".rstrip() for r in results
+        f"{r.job:<{width}}  {r.status.value:<7}  {r.seconds:7.0f}  {r.detail}".rstrip() for r in results
     ]
     return "\n".join(lines)

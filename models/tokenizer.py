@@ -1,33 +1,19 @@
-"""Text to token ids and back. Special tokens that a user types stay text."""
+"""Text to token ids and back."""
 
 import json
 import re
-from collections.abc import Iterator, Sequence
+import secrets
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from typing import Protocol
 
 import tokenizers
-from tokenizers import AddedToken, Regex, decoders, normalizers, pre_tokenizers
+from tokenizers import AddedToken, decoders
 
+from omnihal.models.tokenizer_files import TokenizerDefinition, read_tokenizer
 from omnihal.platforms.errors import describe
-from omnihal.runtime.checkpoint import Checkpoint
-from omnihal.runtime.config import Config
 from omnihal.runtime.errors import CheckpointError
-
-MOST_TOKENS = 2**22
-
-# Qwen2's rule for splitting text into words. Checkpoints that have no tokenizer.json do not state it.
-_QWEN2_WORDS = "|".join(
-    [
-        r"(?i:'s|'t|'re|'ve|'m|'ll|'d)",
-        r"[^\r\n\p{L}\p{N}]?\p{L}+",
-        r"\p{N}",
-        r" ?[^\s\p{L}\p{N}]+[\r\n]*",
-        r"\s*[\r\n]+",
-        r"\s+(?!\S)",
-        r"\s+",
-    ]
-)
+from omnihal.runtime.loading.checkpoint import Checkpoint
 
 # A byte-level vocabulary writes a printable byte as itself, and the others as the characters from U+0100 on.
 _PRINTABLE = [*range(0x21, 0x7F), *range(0xA1, 0xAD), *range(0xAE, 0x100)]
@@ -39,11 +25,21 @@ _FALLBACK_BYTE = re.compile("<0x([0-9A-Fa-f]{2})>")
 
 class Tokenizer(Protocol):
     special: re.Pattern[str]
-    """Matches, as its one group, the text of any special token."""
+    """Matches, as its one group, the name of any token that must stay text when a user types it in a chat."""
     special_ids: frozenset[int]
+    named_tokens: Mapping[str, str]
+    """By role, such as `eos_token`."""
+    end_id: int | None
+    """The id of `eos_token`."""
 
-    def encode(self, text: str, whole_prompt: bool = False) -> list[int]:
-        """Plain text. A whole prompt gets what the checkpoint puts around one, such as a start token."""
+    def encode(self, text: str) -> list[int]:
+        """Plain text: the name of a special token in it stays text."""
+
+    def encode_prompt(self, text: str) -> list[int]:
+        """A caller's whole prompt. Its special tokens count, and it gets the checkpoint's start token."""
+
+    def encode_pieces(self, pieces: Sequence[str]) -> list[int]:
+        """Plain texts with a special token between each two, as `special.split` gives them."""
 
     def encode_literal(self, text: str) -> list[int]:
         """Plain text in which no added token counts, even one that is not marked special."""
@@ -51,8 +47,8 @@ class Tokenizer(Protocol):
     def encode_markup(self, text: str) -> list[int]:
         """Text of ours or the checkpoint's, whose special tokens count."""
 
-    def decode(self, ids: Sequence[int]) -> str:
-        """Leaves special tokens out."""
+    def decode(self, ids: Sequence[int], special: bool = False) -> str:
+        """Leaves special tokens out, unless `special`."""
 
     def token_bytes(self, id: int) -> bytes:
         """What a token adds in mid-text, or a special token's name. Empty for an id that has no token."""
@@ -76,32 +72,66 @@ def _encode(tokenizer: tokenizers.Tokenizer, text: str, whole_prompt: bool = Fal
         return list(tokenizer.encode_batch_fast([text], add_special_tokens=whole_prompt)[0].ids)
 
 
+def _add_aliases(
+    plain: tokenizers.Tokenizer, tokens: Mapping[int, AddedToken]
+) -> tuple[dict[str, str], dict[int, int]]:
+    """Gives each token a second name, which no user can guess, in a tokenizer that reads the first as text.
+
+    A text is then tokenised in one call, so the spaces around its special tokens come out as in training.
+    Returns each token's alias by its name, and each token's id by its alias's id.
+    """
+    secret = secrets.token_hex(16)
+    aliases = {id: f"\ue000{secret}{id}\ue000" for id in tokens}
+    plain.add_tokens(
+        [
+            AddedToken(aliases[id], lstrip=token.lstrip, rstrip=token.rstrip, normalized=token.normalized)
+            for id, token in tokens.items()
+        ]
+    )
+    by_name = {tokens[id].content: alias for id, alias in aliases.items()}
+    added = {token.content: id for id, token in plain.get_added_tokens_decoder().items()}
+    return by_name, {added[alias]: id for id, alias in aliases.items()}
+
+
 class FileTokenizer:
-    def __init__(self, definition: tokenizers.Tokenizer) -> None:
-        # Copying a tokenizer walks every id up to its largest.
-        if (largest := max(definition.get_vocab(with_added_tokens=False).values(), default=0)) >= MOST_TOKENS:
-            raise ValueError(f"it has the id {largest}, and ids must be below {MOST_TOKENS}")
-        definition.no_truncation()
-        definition.no_padding()
-        self._markup = definition
-        self._plain = tokenizers.Tokenizer.from_str(definition.to_str())
-        self._plain.encode_special_tokens = True
-        self._literal = tokenizers.Tokenizer(definition.model)
+    def __init__(self, definition: TokenizerDefinition, tags: Sequence[str] = ()) -> None:
+        backend = self._markup = definition.backend
+        self._literal = tokenizers.Tokenizer(backend.model)
         for step in ("normalizer", "pre_tokenizer"):
-            if getattr(definition, step) is not None:
-                setattr(self._literal, step, getattr(definition, step))
-        added = definition.get_added_tokens_decoder()
+            if getattr(backend, step) is not None:
+                setattr(self._literal, step, getattr(backend, step))
+        added = backend.get_added_tokens_decoder()
         self.special_ids = frozenset(id for id, token in added.items() if token.special)
-        names = [added[id].content for id in self.special_ids]
-        self.special = re.compile(
-            f"({'|'.join(map(re.escape, sorted(names, key=len, reverse=True))) or '(?!)'})"
+        self.named_tokens = definition.named_tokens
+        end = self.named_tokens.get("eos_token")
+        self.end_id: int | None = None if end is None else backend.token_to_id(end)
+        control = [t.content for t in added.values() if t.content in (*definition.control_tokens, *tags)]
+        guarded = {id: t for id, t in added.items() if t.special or t.content in control}
+        names = sorted((token.content for token in guarded.values()), key=len, reverse=True)
+        self.special = re.compile(f"({'|'.join(map(re.escape, names)) or '(?!)'})")
+        self._plain = tokenizers.Tokenizer.from_str(backend.to_str())
+        self._plain.add_special_tokens(control)
+        self._plain.encode_special_tokens = True
+        self._alias_of, self._aliased_id = _add_aliases(
+            self._plain, {} if backend.encode_special_tokens else guarded
         )
-        self._decoder = definition.decoder or decoders.Fuse()
+        self._decoder = backend.decoder or decoders.Fuse()
         description = json.loads(self._decoder.__getstate__())
         self._decodings = {step["type"] for step in description.get("decoders", [description])}
+        self._bytes_by_id: dict[int, bytes] = {}
 
-    def encode(self, text: str, whole_prompt: bool = False) -> list[int]:
-        return _encode(self._plain, text, whole_prompt)
+    def encode(self, text: str) -> list[int]:
+        return _encode(self._plain, text)
+
+    def encode_prompt(self, text: str) -> list[int]:
+        ids = _encode(self._markup, text, whole_prompt=True)
+        # A client that applied the chat template has typed the start token already.
+        start = _encode(self._markup, "", whole_prompt=True)[:1]
+        return ids[1:] if start and ids[:2] == start * 2 else ids
+
+    def encode_pieces(self, pieces: Sequence[str]) -> list[int]:
+        text = "".join(self._alias_of.get(piece, piece) if i % 2 else piece for i, piece in enumerate(pieces))
+        return [self._aliased_id.get(id, id) for id in _encode(self._plain, text)]
 
     def encode_literal(self, text: str) -> list[int]:
         return _encode(self._literal, text)
@@ -109,10 +139,15 @@ class FileTokenizer:
     def encode_markup(self, text: str) -> list[int]:
         return _encode(self._markup, text)
 
-    def decode(self, ids: Sequence[int]) -> str:
-        return str(self._markup.decode(list(ids)))
+    def decode(self, ids: Sequence[int], special: bool = False) -> str:
+        return str(self._markup.decode(list(ids), skip_special_tokens=not special))
 
     def token_bytes(self, id: int) -> bytes:
+        if (data := self._bytes_by_id.get(id)) is None:
+            data = self._bytes_by_id[id] = self._decoded_alone(id)
+        return data
+
+    def _decoded_alone(self, id: int) -> bytes:
         token: str = self._markup.id_to_token(id) or ""
         if id in self.special_ids or not token:
             return token.encode()
@@ -131,9 +166,17 @@ class ByteTokenizer:
 
     special = re.compile("((?!))")
     special_ids: frozenset[int] = frozenset()
+    named_tokens: Mapping[str, str] = {}
+    end_id: int | None = None
 
-    def encode(self, text: str, whole_prompt: bool = False) -> list[int]:
+    def encode(self, text: str) -> list[int]:
         return list(text.encode())
+
+    def encode_prompt(self, text: str) -> list[int]:
+        return self.encode(text)
+
+    def encode_pieces(self, pieces: Sequence[str]) -> list[int]:
+        return self.encode("".join(pieces))
 
     def encode_literal(self, text: str) -> list[int]:
         return self.encode(text)
@@ -141,66 +184,18 @@ class ByteTokenizer:
     def encode_markup(self, text: str) -> list[int]:
         return self.encode(text)
 
-    def decode(self, ids: Sequence[int]) -> str:
-        return "".join(chr(32 + id % 95) for id in ids)
+    def decode(self, ids: Sequence[int], special: bool = False) -> str:
+        return b"".join(map(self.token_bytes, ids)).decode()
 
     def token_bytes(self, id: int) -> bytes:
-        return self.decode([id]).encode()
+        return b"%c" % (32 + id % 95)
 
 
-def load_tokenizer(checkpoint: Checkpoint, random_weights: bool) -> Tokenizer | None:
-    """None for a checkpoint that has no tokenizer's files."""
+def load_tokenizer(
+    checkpoint: Checkpoint, random_weights: bool, tags: Sequence[str] = ()
+) -> Tokenizer | None:
+    """None for a checkpoint that has no tokenizer's files. `tags` stay text where special tokens do."""
     with _failures_named(f"the tokenizer of {checkpoint.name} is damaged"):
-        if checkpoint.has("tokenizer.json"):
-            return FileTokenizer(tokenizers.Tokenizer.from_str(checkpoint.text("tokenizer.json")))
-        if checkpoint.has("vocab.json"):
-            return FileTokenizer(_qwen2_tokenizer(checkpoint))
+        if definition := read_tokenizer(checkpoint):
+            return FileTokenizer(definition, tags)
     return ByteTokenizer() if random_weights else None
-
-
-def _qwen2_tokenizer(checkpoint: Checkpoint) -> tokenizers.Tokenizer:
-    config = Config.read(checkpoint, "tokenizer_config.json")
-    if not config.string("tokenizer_class", "Qwen2").startswith("Qwen2"):
-        config.refuse("tokenizer_class", "which needs a tokenizer.json")
-    added = _added_tokens(checkpoint, config)
-    vocabulary = {**checkpoint.json("vocab.json"), **{name: id for name, (id, _) in added.items()}}
-    merges = _merges(checkpoint, joined_tokens=len(vocabulary) - len(added) - 256)
-    tokenizer = tokenizers.Tokenizer(tokenizers.models.BPE(vocabulary, merges))
-    tokenizer.normalizer = normalizers.NFC()
-    tokenizer.pre_tokenizer = pre_tokenizers.Sequence(
-        [
-            pre_tokenizers.Split(Regex(_QWEN2_WORDS), "isolated"),
-            pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=False),
-        ]
-    )
-    tokenizer.decoder = decoders.ByteLevel()
-    tokenizer.add_tokens(
-        [AddedToken(name, special=special, normalized=False) for name, (_, special) in added.items()]
-    )
-    return tokenizer
-
-
-def _merges(checkpoint: Checkpoint, joined_tokens: int) -> list[tuple[str, str]]:
-    """Each token of several bytes has one. Without it, text is still tokenised, but not as in training."""
-    lines = checkpoint.text("merges.txt").split("\n")
-    pairs = [pair for line in lines if not line.startswith("#version") and (pair := line.split())]
-    if len(pairs) < joined_tokens / 2 or any(len(pair) != 2 for pair in pairs):
-        raise CheckpointError(f"merges.txt of {checkpoint.name} is truncated or damaged; fetch it again")
-    return [(left, right) for left, right in pairs]
-
-
-def _added_tokens(checkpoint: Checkpoint, config: Config) -> dict[str, tuple[int, bool]]:
-    """Each one's id, and whether it is special. Older files list the ids and the special names apart."""
-    special = {
-        token["content"] if isinstance(token, dict) else token
-        for roles in (config.values, checkpoint.json("special_tokens_map.json", optional=True))
-        for role, named in roles.items()
-        if role.endswith(("_token", "_special_tokens"))
-        for token in (named if isinstance(named, list) else [named])
-        if isinstance(token, str) or (isinstance(token, dict) and "content" in token)
-    }
-    older = checkpoint.json("added_tokens.json", optional=True)
-    return {name: (id, name in special) for name, id in older.items()} | {
-        entry["content"]: (int(id), entry.get("special", False))
-        for id, entry in config.section("added_tokens_decoder", True).values.items()
-    }

@@ -5,18 +5,20 @@ from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from omnihal.image.results import Picture, PictureChunk
-    from omnihal.model import Model, load
+    from omnihal.model import AsyncModel, Model, load
     from omnihal.platforms.errors import DeviceUnavailable, Error
     from omnihal.runtime.errors import Asleep, CheckpointError, InvalidRequest, NonFiniteLogits
     from omnihal.runtime.messages import Stats
     from omnihal.speech.results import Speech, SpeechChunk
     from omnihal.speech.voices import Voice, Voices
-    from omnihal.text.results import Logprobs, Text, TextChunk
+    from omnihal.text.results import Logprobs, Text, TextChunk, ToolCall
+    from omnihal.transcription.results import Segment, Transcript, TranscriptChunk
 
 __version__ = "0.1.0"
 
 __all__ = [
     "Asleep",
+    "AsyncModel",
     "CheckpointError",
     "DeviceUnavailable",
     "Error",
@@ -26,11 +28,15 @@ __all__ = [
     "NonFiniteLogits",
     "Picture",
     "PictureChunk",
+    "Segment",
     "Speech",
     "SpeechChunk",
     "Stats",
     "Text",
     "TextChunk",
+    "ToolCall",
+    "Transcript",
+    "TranscriptChunk",
     "Voice",
     "Voices",
     "load",
@@ -39,11 +45,12 @@ __all__ = [
 # Each name is imported when it is first used, so that the command line starts without torch.
 _HOMES = {
     "omnihal.image.results": ("Picture", "PictureChunk"),
-    "omnihal.model": ("Model", "load"),
+    "omnihal.model": ("AsyncModel", "Model", "load"),
     "omnihal.platforms.errors": ("DeviceUnavailable", "Error"),
     "omnihal.speech.results": ("Speech", "SpeechChunk"),
     "omnihal.speech.voices": ("Voice", "Voices"),
-    "omnihal.text.results": ("Logprobs", "Text", "TextChunk"),
+    "omnihal.text.results": ("Logprobs", "Text", "TextChunk", "ToolCall"),
+    "omnihal.transcription.results": ("Segment", "Transcript", "TranscriptChunk"),
     "omnihal.runtime.errors": ("Asleep", "CheckpointError", "InvalidRequest", "NonFiniteLogits"),
     "omnihal.runtime.messages": ("Stats",),
 }

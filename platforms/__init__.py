@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING, Any
 if TYPE_CHECKING:
     from omnihal.platforms.accelerator import Accelerator
     from omnihal.platforms.flags import hold_flag
+    from omnihal.platforms.graphing.callable import graphed
     from omnihal.platforms.interface import (
         Event,
         Graph,
@@ -22,7 +23,7 @@ if TYPE_CHECKING:
     )
     from omnihal.platforms.kernel import Kernel
     from omnihal.platforms.ops.host_kernel import host_kernel
-    from omnihal.platforms.registry import Plugin, open_platform
+    from omnihal.platforms.registry import Plugin, built_in_plugin, open_platform
 
 __all__ = [
     "Accelerator",
@@ -36,6 +37,8 @@ __all__ = [
     "Probe",
     "Stream",
     "WorkerSettings",
+    "built_in_plugin",
+    "graphed",
     "hold_flag",
     "host_kernel",
     "open_platform",
@@ -46,6 +49,8 @@ _HOMES = {
     "Accelerator": "accelerator",
     "Kernel": "kernel",
     "Plugin": "registry",
+    "built_in_plugin": "registry",
+    "graphed": "graphing.callable",
     "hold_flag": "flags",
     "host_kernel": "ops.host_kernel",
     "open_platform": "registry",

@@ -1,10 +1,12 @@
 """A Platform filled in from a torch device module, such as `torch.cuda` or `torch.musa`."""
 
+import functools
 import gc
 import importlib
+import inspect
 import threading
 import weakref
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import replace
 from typing import Any, ClassVar
@@ -23,10 +25,22 @@ from omnihal.platforms.interface import (
     WorkerSettings,
 )
 from omnihal.platforms.optional_import import BrokenImport, import_optional
+from omnihal.platforms.simulation import real_type
 
 # A device allows one capture at a time, and a wait for the whole device would break it.
 _capture_lock = threading.RLock()
 _capture_streams: dict[tuple[object, torch.device], Any] = {}
+
+
+@functools.cache
+def _parameters(function: Callable[..., Any]) -> list[str] | None:
+    """None where the signature does not list them."""
+    try:
+        parameters = inspect.signature(function).parameters.values()
+    except ValueError:  # A C++ binding.
+        return None
+    open_ended = any(each.kind in (each.VAR_POSITIONAL, each.VAR_KEYWORD) for each in parameters)
+    return None if open_ended else [each.name for each in parameters]
 
 
 class _Event(Event):
@@ -81,11 +95,14 @@ class Accelerator(Platform):
 
     def __init__(self, index: int = 0) -> None:
         super().__init__(index)
-        self._module = getattr(torch, self.device_type)
-        self._graph_class = f"{self.device_type.upper()}Graph"
+        self._module = self._device_module()
+        self._graph_class = f"{real_type(self.device_type).upper()}Graph"
         self._has_streams = self._has("Stream", "Event", "stream", "current_stream", "synchronize")
         self._pool: Any = None
         self._pool_graphs: weakref.WeakSet[_Graph] = weakref.WeakSet()
+
+    def _device_module(self) -> Any:
+        return getattr(torch, self.device_type)
 
     def _has(self, *names: str) -> bool:
         return all(hasattr(self._module, name) for name in names)
@@ -147,14 +164,11 @@ class Accelerator(Platform):
             if gc.isenabled():  # A collection could destroy a graph or free pinned memory in mid-capture.
                 gc.disable()
                 stack.callback(gc.enable)
-            if not self._pool_graphs:  # A pool dies with its last graph.
-                self._pool = module.graph_pool_handle()
             outer = module.current_stream(self.device)
             self._capture_stream.wait_stream(outer)
-            recording = getattr(module, self._graph_class)()
-            graph = _Graph(recording, self._pool_graphs)
             with module.stream(self._capture_stream):
-                recording.capture_begin(pool=self._pool, capture_error_mode="thread_local")
+                recording = self._begin_capture()
+                graph = _Graph(recording, self._pool_graphs)
                 try:
                     yield graph
                 except BaseException:
@@ -165,16 +179,30 @@ class Accelerator(Platform):
             outer.wait_stream(self._capture_stream)
             self._pool_graphs.add(graph)
 
+    def _begin_capture(self) -> Any:
+        if not self._pool_graphs:  # A pool dies with its last graph.
+            self._pool = self._module.graph_pool_handle()
+        recording = getattr(self._module, self._graph_class)()
+        parameters = _parameters(type(recording).capture_begin)
+        if parameters is None or "capture_error_mode" in parameters:
+            recording.capture_begin(pool=self._pool, capture_error_mode="thread_local")
+        else:  # Intel's graphs have no such modes.
+            recording.capture_begin(pool=self._pool)
+        return recording
+
     def _end_capture(self, recording: Any) -> None:
         try:
             recording.capture_end()
         except Exception:
-            self._pool_graphs = weakref.WeakSet()  # The allocator may still think that this pool records.
-            self._recover_from_capture()
+            self._recover_from_capture(recording)
             raise
 
-    def _recover_from_capture(self) -> None:
-        """Undoes what a failed `capture_end` leaves behind. Runs on the capture stream."""
+    def _recover_from_capture(self, recording: Any) -> None:
+        """Runs on the capture stream after `capture_end` has failed.
+
+        The allocator may still be recording to the pool, so later captures get a new one.
+        """
+        self._pool_graphs = weakref.WeakSet()
 
     def allocate_pinned(self, shape: Sequence[int], dtype: torch.dtype) -> Tensor:
         if not self._has_streams:
@@ -186,7 +214,7 @@ class Accelerator(Platform):
         if not self._has_streams:
             return super().stream()
         # torch hands streams out of a small pool, in turn. Work queued on the capture stream while another
-        # engine records would land in that engine's graph.
+        # engine records would end up in that engine's graph.
         reserved, stream = self._capture_stream, self._module.Stream(self.device)
         if stream == reserved:
             stream = self._module.Stream(self.device)
@@ -202,10 +230,12 @@ class Accelerator(Platform):
 
     def synchronize(self) -> None:
         with _capture_lock:
-            if self._has_streams:
-                self._module.synchronize(self.device)
-            else:
+            if not self._has("synchronize"):
                 super().synchronize()
+            elif _parameters(self._module.synchronize) == []:  # As on Apple's GPUs and Gaudi.
+                self._module.synchronize()
+            else:
+                self._module.synchronize(self.device)
 
     def memory(self) -> Memory:
         if not self._has("mem_get_info"):
@@ -217,3 +247,7 @@ class Accelerator(Platform):
         if self._has("empty_cache"):
             with _capture_lock:
                 self._module.empty_cache()
+                self._empty_pinned_cache()
+
+    def _empty_pinned_cache(self) -> None:
+        """torch keeps the pinned memory that was freed, and only some backends can be told not to."""

@@ -7,12 +7,10 @@ import sys
 from contextlib import suppress
 from pathlib import Path
 
-CGROUP = Path("/sys/fs/cgroup")
-# The limit, the file of counters, and the counter of what cannot be reclaimed: in cgroup v2, and in v1.
-_CONTAINERS = (
-    ("memory.max", "memory.stat", "anon"),
-    ("memory/memory.limit_in_bytes", "memory/memory.stat", "total_rss"),
-)
+from omnihal.platforms import cgroups
+
+# The controller, the limit's file, and the counter of what cannot be reclaimed: in cgroup v2, and in v1.
+_CONTAINERS = (("", "memory.max", "anon"), ("memory", "memory.limit_in_bytes", "total_rss"))
 _MEMORY_STATUS = struct.Struct("=2I7Q")  # Windows' MEMORYSTATUSEX: its size, the load, total, free, and more.
 
 
@@ -27,10 +25,12 @@ def host_memory() -> tuple[int, int]:
     free = total // 2  # Where the system does not say.
     with suppress(OSError, KeyError):
         free = _field(Path("/proc/meminfo"), "MemAvailable:") * 1024
-    for limit_file, counters, held in _CONTAINERS:
-        with suppress(OSError, KeyError, ValueError):  # No limit reads as "max", or as a huge number.
-            limit = int((CGROUP / limit_file).read_text())
-            free, total = min(free, max(limit - _field(CGROUP / counters, held), 0)), min(total, limit)
+    for controller, limit_file, held in _CONTAINERS:
+        for folder in cgroups.folders(controller):
+            with suppress(OSError, KeyError, ValueError):  # No limit reads as "max", or as a huge number.
+                limit = int((folder / limit_file).read_text())
+                room = max(limit - _field(folder / "memory.stat", held), 0)
+                free, total = min(free, room), min(total, limit)
     return free, total
 
 

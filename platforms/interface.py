@@ -13,8 +13,10 @@ from omnihal.platforms import simulation
 from omnihal.platforms.compiler import compiler_options
 from omnihal.platforms.errors import DeviceUnavailable, describe
 from omnihal.platforms.flags import hold_true_float32
+from omnihal.platforms.host_cores import default_threads, using_threads
 from omnihal.platforms.host_memory import host_memory
 from omnihal.platforms.kernel import FLOAT_DTYPES, Kernel
+from omnihal.platforms.onednn import limit_shape_caches
 
 
 @dataclass(frozen=True)
@@ -41,7 +43,20 @@ class PlatformInfo:
     """What the device lacks, and gets from the base class instead."""
     simulated: bool = False
     graph_rows: int | None = None
-    """A prompt's chunk of more rows than this runs eagerly: padding would cost more than a graph saves."""
+    """A prompt's chunk of more tokens than this runs eagerly: padding would cost more than a graph saves."""
+    shares_host_memory: bool = False
+    """Its tensors take the host's RAM. Otherwise the base class's memory figures say nothing about it."""
+    accumulates: bool = False
+    """`Tensor.addmm_` works, and spares a pass over each residual."""
+
+    @property
+    def knows_memory(self) -> bool:
+        return self.shares_host_memory or "memory" not in self.defaults
+
+    @property
+    def is_host(self) -> bool:
+        """It is the host's own processor, and not a GPU that shares its RAM."""
+        return self.shares_host_memory and "memory" in self.defaults
 
 
 @dataclass(frozen=True)
@@ -50,7 +65,7 @@ class WorkerSettings:
     compile: bool = False
     threads: int | None = None
     own_process: bool = False
-    """False in a thread of the caller's process, which gets only the flags that correctness needs."""
+    """False in a thread of the caller's process, where `threads` and `compile` do not apply."""
     ranks: int = 1
     """How many workers share this machine's cores."""
 
@@ -116,10 +131,11 @@ class Platform:
     @property
     def info(self) -> PlatformInfo:
         return PlatformInfo(
-            name=self.device_type,
+            name=simulation.real_type(self.device_type),
             hardware=host.machine(),
             versions=(("torch", torch.__version__),),
             simulated=simulation.simulated_device() == self.device_type,
+            shares_host_memory=self.device_type == "cpu",
         )
 
     @contextmanager
@@ -128,11 +144,14 @@ class Platform:
 
         Runs inside the worker, never in its parent.
         """
+        if self.device_type in ("cpu", simulation.simulated_device()):
+            limit_shape_caches()
+        threads = default_threads()
+        if settings.own_process:
+            threads = settings.threads or max(threads // settings.ranks, 1)
         with ExitStack() as stack:
-            if settings.dtype == torch.float32:
-                stack.enter_context(hold_true_float32())
-            if settings.own_process and (settings.threads or settings.ranks > 1):
-                torch.set_num_threads(settings.threads or max(torch.get_num_threads() // settings.ranks, 1))
+            stack.enter_context(hold_true_float32())  # 16-bit models compute some parts in float32.
+            stack.enter_context(using_threads(threads))
             if settings.own_process and settings.compile:
                 stack.enter_context(compiler_options())
             yield

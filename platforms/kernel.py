@@ -34,6 +34,16 @@ class Kernel:
     """Paged attention: its cost follows the lengths and not the table's width, so one graph serves all."""
     before_replay: Callable[..., None] | None = None
     """Called before each replay of a graph that holds this kernel, with the captured call's arguments."""
+    whole_pages_from: int | None = None
+    """Paged attention: in pages of this many tokens or more, it reads values up to the end of a sequence's
+    last page and weighs those past the length by zero. The runtime then keeps them finite."""
+    jit: bool = False
+    """It compiles at its first call for each set of sizes, and several threads may call it at once."""
+    fp8_cache: bool = False
+    """It also takes a KV cache of 8-bit floats. Without this, it is never offered one."""
+
+    def reads_whole_pages(self, page_size: int) -> bool:
+        return self.whole_pages_from is not None and page_size >= self.whole_pages_from
 
     @staticmethod
     def absent(provider: str, reason: str) -> "Kernel":

@@ -1,14 +1,17 @@
 """Finds platforms, built-in and installed, and opens the one that a device name means."""
 
+import functools
 import importlib
 import re
 from collections.abc import Callable
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from importlib import metadata
 from importlib.util import find_spec
 
-from omnihal.platforms import simulation
+import torch
+
+from omnihal.platforms import first_use, presence, simulation
 from omnihal.platforms.errors import DeviceUnavailable, describe
 from omnihal.platforms.fallbacks import warn_once
 from omnihal.platforms.interface import Platform, Probe
@@ -16,6 +19,7 @@ from omnihal.platforms.interface import Platform, Probe
 INTERFACE_VERSION = 1
 ENTRY_POINT_GROUP = "omnihal.platforms"
 _ALWAYS_SIMULATED = "sim"
+_GENERIC = "generic"
 
 
 @dataclass(frozen=True)
@@ -29,28 +33,42 @@ class Plugin:
     """`auto` takes the usable platform with the highest. The CPU has 0 and CUDA 100; None is never taken."""
     stand_in: str | None = None
     """`module:function` that imitates the vendor's package under `simulate`. It takes a `sim.Simulation`."""
+    proven: bool = False
+    """It has run on its hardware, so `auto` takes it without first comparing it with the CPU."""
 
 
 # Named here as well as found by import, so that they work from a checkout that is not installed.
-_BUILT_IN = {
-    "cpu": "omnihal.platforms.cpu",
-    "cuda": "omnihal.platforms.cuda",
-    "musa": "omnihal.platforms.musa",
-    "sim": "omnihal.platforms.sim_platform",
-    "interpreter": "omnihal.platforms.interpreter",
-}
-BUILT_IN_NAMES = tuple(_BUILT_IN)
+BUILT_IN_NAMES = ("cpu", "cuda", "rocm", "musa", "xpu", "mps", "npu", _GENERIC, "sim", "interpreter")
+RESERVED_NAMES = ("cpu", "cuda", "musa", "sim", "interpreter")
+"""An installed plugin takes the place of any other built-in platform that has its name."""
 
 
-def _built_in(module: str) -> Callable[[], object]:
-    return lambda: importlib.import_module(module).PLUGIN
+def built_in_plugin(name: str) -> Plugin:
+    """omnihal's own platform of that name, for an installed one to extend."""
+    if name not in BUILT_IN_NAMES:
+        raise DeviceUnavailable(f"{name!r} is not built in; choose from: {', '.join(BUILT_IN_NAMES)}")
+    return importlib.import_module(f"omnihal.platforms.devices.{name}").PLUGIN
 
 
 def _loaders() -> dict[str, Callable[[], object]]:
-    loaders = {name: _built_in(module) for name, module in _BUILT_IN.items()}
+    installed: dict[str, Callable[[], object]] = {}
     for entry in metadata.entry_points(group=ENTRY_POINT_GROUP):
-        loaders.setdefault(entry.name.lower(), entry.load)  # As `parse_device` gives it.
-    return loaders
+        if (name := entry.name.lower()) not in RESERVED_NAMES:  # As `parse_device` gives it.
+            installed.setdefault(name, entry.load)
+    return {**{name: functools.partial(built_in_plugin, name) for name in BUILT_IN_NAMES}, **installed}
+
+
+def _backend_with_no_plugin(name: str) -> Plugin | None:
+    """The generic platform, for a device that torch knows, or will once `torch_<name>` is imported."""
+    try:
+        torch.device(name)
+        package = None
+    except RuntimeError:
+        package = f"torch_{name}"
+        if find_spec(package) is None:
+            return None
+    generic = built_in_plugin(_GENERIC)
+    return replace(generic, platform=_with_device_type(generic.platform, name, package=package))
 
 
 def platform_names() -> list[str]:
@@ -60,6 +78,8 @@ def platform_names() -> list[str]:
 def find_plugin(name: str) -> Plugin:
     loaders = _loaders()
     if name not in loaders:
+        if backend := _backend_with_no_plugin(name):
+            return backend
         raise DeviceUnavailable(f"unknown device {name!r}; choose from: auto, {', '.join(loaders)}")
     try:
         plugin = loaders[name]()
@@ -75,6 +95,17 @@ def find_plugin(name: str) -> Plugin:
     return plugin
 
 
+def _simulated(platform: type[Platform]) -> type[Platform]:
+    """The same code, over the simulator's device."""
+    return _with_device_type(platform, simulation.simulated_type(platform.device_type))
+
+
+def _with_device_type(platform: type[Platform], device_type: str, **more: object) -> type[Platform]:
+    if device_type == platform.device_type:
+        return platform
+    return type(platform.__name__, (platform,), {"device_type": device_type, **more})
+
+
 def probe(name: str, simulate: bool | str = False) -> Probe:
     """Never raises, so that a broken plugin cannot hide the others. Installs no simulator.
 
@@ -83,8 +114,9 @@ def probe(name: str, simulate: bool | str = False) -> Probe:
     try:
         platform = find_plugin(name).platform
         if simulate or name == _ALWAYS_SIMULATED:
+            reason = simulation.obstacle(platform.device_type)
+            platform = _simulated(platform)
             if simulation.simulated_device() != platform.device_type:
-                reason = simulation.obstacle(platform.device_type)
                 return Probe(reason is None, reason or "")
         elif simulation.simulated_device() == platform.device_type:
             return Probe(False, "this process only simulates it; pass simulate, or start a new process")
@@ -94,32 +126,53 @@ def probe(name: str, simulate: bool | str = False) -> Probe:
 
 
 def best_platform() -> str:
-    """Says so when it passes over a platform that someone has installed, and so expects to get."""
-    ranked = []
+    """Says so when it passes over an accelerator that the machine has, or that someone has installed."""
+    plugins = {}
     for name in platform_names():
         try:
-            plugin = find_plugin(name)
+            plugins[name] = find_plugin(name)
         except DeviceUnavailable as error:
             warn_once(str(error))
-            continue
-        if plugin.priority is not None:
-            ranked.append((plugin.priority, name, plugin.platform))
-    for _, name, platform in sorted(ranked, key=lambda entry: -entry[0]):
-        verdict = probe(name)
-        if verdict.usable:
+    accelerator = presence.accelerator_type()
+    owners = [name for name, plugin in plugins.items() if plugin.platform.device_type == accelerator]
+    if owners:  # Their verdict on the device stands.
+        plugins.pop(_GENERIC, None)
+    unusable: dict[str, str] = {}
+    ranked = {name: plugin.priority for name, plugin in plugins.items() if plugin.priority is not None}
+    for name in sorted(ranked, key=lambda name: -ranked[name]):
+        plugin, verdict = plugins[name], probe(name)
+        if not verdict.usable:
+            unusable[name] = verdict.reason
+            if presence.is_installed(plugin.platform):
+                warn_once(f"auto passes over {name}: {verdict.reason}")
+        elif not plugin.proven and (failure := first_use.failure(name, plugin.platform)):
+            warn_once(f"auto passes over {name}: {failure}")
+        else:
+            if name == "cpu":
+                _report_idle_hardware(unusable, [owner for owner in owners if owner not in ranked])
             return name
-        if _has_its_package(platform):
-            warn_once(f"auto passes over {name}: {verdict.reason}")
     raise DeviceUnavailable("no platform is usable; omnihal platforms says why")
 
 
-def _has_its_package(platform: type[Platform]) -> bool:
-    """The real one, and not a stand-in."""
-    package = getattr(platform, "package", None)
-    if package and simulation.simulated_device() != platform.device_type:
-        with suppress(Exception):  # For a dotted name, it imports the parent.
-            return find_spec(package) is not None
-    return False
+def _report_idle_hardware(unusable: dict[str, str], never_taken: list[str]) -> None:
+    for name, reason in unusable.items():
+        if presence.has_driver(name):
+            warn_once(f"auto passes over {name}: {reason}")
+    for name in never_taken:
+        if name != _ALWAYS_SIMULATED and probe(name).usable:
+            warn_once(f"auto passes over {name}, whose plugin must be asked for; use --device {name}")
+
+
+def platform_of(device: torch.device) -> Platform:
+    """A platform for tensors that are on a device already. CUDA and ROCm have one device type."""
+    index = device.index or 0
+    if simulation.simulated_device() == device.type:
+        return _simulated(find_plugin(simulation.simulated_platform() or device.type).platform)(index)
+    for name in platform_names():
+        with suppress(DeviceUnavailable):
+            if (platform := find_plugin(name).platform).device_type == device.type and probe(name).usable:
+                return platform(index)
+    return find_plugin(device.type).platform(index)
 
 
 def parse_device(device: str) -> tuple[str, int]:
@@ -134,15 +187,12 @@ def _wanted_simulation(name: str, simulate: bool | str) -> simulation.Simulation
     if not simulate and name != _ALWAYS_SIMULATED:
         return None
     if name == "auto":
-        raise DeviceUnavailable("cannot simulate auto; name the device: sim, musa or a plugin's")
-    # torch's own devices may have no plugin, and "unknown device" would hide the real obstacle.
-    platform = find_plugin(name).platform if name in _loaders() or not simulation.obstacle(name) else None
-    device_type = platform.device_type if platform else name
-    if reason := simulation.obstacle(device_type):
+        raise DeviceUnavailable("cannot simulate auto; name the device, such as sim, rocm or a plugin's")
+    platform = find_plugin(name).platform
+    if reason := simulation.obstacle(platform.device_type):
         raise DeviceUnavailable(f"cannot simulate {name}: {reason}")
-    return simulation.Simulation(
-        device_type, getattr(platform, "package", None), simulation.Options(simulate)
-    )
+    package, options = getattr(platform, "package", None), simulation.Options(simulate)
+    return simulation.Simulation(_simulated(platform).device_type, package, options, name)
 
 
 def needs_own_process(device: str, simulate: bool | str) -> bool:
@@ -188,17 +238,19 @@ def open_platform(
     if name == "auto":
         name = best_platform()
     plugin = find_plugin(name)
+    platform = plugin.platform
     if wanted is not None:
         simulation.start(wanted, plugin.stand_in)
+        platform = _simulated(platform)
     _require_usable(name, simulate)
-    if wanted is not None or plugin.platform.device_type == "cpu":  # Each process simulates its own.
+    if wanted is not None or platform.device_type == "cpu":  # Each process simulates its own.
         rank, ranks = 0, 1
-    count = plugin.platform(0).info.device_count if index + ranks > 1 else 1
+    count = platform(0).info.device_count if index + ranks > 1 else 1
     if index >= count:
         raise DeviceUnavailable(f"there is no {name}:{index}; this machine has {count}, numbered from 0")
     if index + ranks > count:
         raise DeviceUnavailable(
             f"{ranks} ranks need {name}:{index} to {name}:{index + ranks - 1}, and this machine has {count}, "
-            "numbered from 0; lower tensor_parallel or cfg_parallel"
+            "numbered from 0; use fewer ranks, or several machines"
         )
-    return plugin.platform(index + rank)
+    return platform(index + rank)

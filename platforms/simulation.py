@@ -14,6 +14,7 @@ T = TypeVar("T")
 
 GENERIC_STAND_IN = "omnihal.platforms.sim:install"
 _FREE_SLOT = "privateuseone"
+_RENAMED = "simulated_"
 
 
 class Options:
@@ -65,9 +66,12 @@ class Simulation:
     """What a stand-in is asked to install."""
 
     device_type: str
+    """For one of torch's own devices, such as `xpu`, this is `simulated_xpu`."""
     package: str | None
     """The vendor's module, which the stand-in takes the place of."""
     options: Options
+    platform: str = ""
+    """Its name for `--device`. Two platforms may have one device type, as CUDA and ROCm do."""
 
 
 _lock = threading.RLock()
@@ -77,6 +81,10 @@ _complete = False
 
 def simulated_device() -> str | None:
     return _running.device_type if _running else None
+
+
+def simulated_platform() -> str | None:
+    return _running.platform if _running else None
 
 
 def mark_running(simulation: Simulation) -> None:
@@ -91,13 +99,26 @@ def _slot_holder() -> str | None:
     return name if name != _FREE_SLOT or hasattr(torch, name) else None
 
 
+def is_torchs_own(device_type: str) -> bool:
+    try:
+        return torch.device(device_type).type != torch.device(_FREE_SLOT).type
+    except RuntimeError:
+        return False
+
+
+def simulated_type(device_type: str) -> str:
+    """The type that the device has over the simulator, which cannot take one of torch's own names."""
+    return _RENAMED + device_type if is_torchs_own(device_type) else device_type
+
+
+def real_type(device_type: str) -> str:
+    return device_type.removeprefix(_RENAMED)
+
+
 def obstacle(device_type: str) -> str | None:
     """Why no process could simulate this device type."""
-    try:
-        if torch.device(device_type).type != torch.device(_FREE_SLOT).type:
-            return f"{device_type} is one of torch's own devices; simulate sim, musa or a plugin's device"
-    except RuntimeError:
-        pass
+    if device_type == "cpu":
+        return "it runs on the CPU as it is; simulate an accelerator, such as sim, rocm or a plugin's"
     if tuple(int(part) for part in torch.__version__.split(".")[:2]) < (2, 11):
         return f"the simulator needs torch 2.11 or later, and this is {torch.__version__}"
     return None
@@ -109,19 +130,20 @@ def conflict(wanted: Simulation) -> str | None:
         if _running is None:
             holder = _slot_holder()
             return holder and f"this process has loaded the real {holder} backend"
+        name = _running.platform or _running.device_type
         if not _complete:
-            return f"the stand-in for {_running.device_type} failed halfway in this process"
-        if _running.device_type != wanted.device_type:
-            return f"this process already simulates {_running.device_type}"
+            return f"the stand-in for {name} failed halfway in this process"
+        if (_running.device_type, _running.platform) != (wanted.device_type, wanted.platform):
+            return f"this process already simulates {name}"
         if not _running.options.agree_with(wanted.options):
-            return f"this process already simulates {_running.device_type} with other options"
+            return f"this process already simulates {name} with other options"
         return None
 
 
 def start(wanted: Simulation, stand_in: str | None) -> None:
     """Installs the stand-in for the life of the process, unless it is there already."""
     global _complete
-    name = wanted.device_type
+    name = wanted.platform or wanted.device_type
     with _lock:
         if reason := conflict(wanted):
             raise DeviceUnavailable(
@@ -136,6 +158,6 @@ def start(wanted: Simulation, stand_in: str | None) -> None:
             raise
         except Exception as error:
             raise DeviceUnavailable(f"the stand-in for {name} does not install: {describe(error)}") from error
-        if simulated_device() != name:
+        if simulated_device() != wanted.device_type:
             raise DeviceUnavailable(f"the stand-in {stand_in} must call omnihal.platforms.sim.install")
         _complete = True

@@ -2,7 +2,8 @@
 
 import numbers
 import reprlib
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Mapping, Sequence
+from typing import Any
 
 from omnihal.runtime.errors import InvalidRequest
 
@@ -19,6 +20,13 @@ def integer(name: str, value: object, low: int, high: int = 2**31 - 1) -> int:
     if isinstance(value, bool) or not isinstance(value, numbers.Integral) or not low <= int(value) <= high:
         raise InvalidRequest(f"{name} must be an integer from {low} to {high}, not {shown(value)}")
     return int(value)
+
+
+def integers(name: str, values: Sequence[Any], low: int, high: int) -> list[int]:
+    """As `integer` for each, and many times quicker for a prompt's thousands."""
+    if set(map(type, values)) == {int} and low <= min(values) and max(values) <= high:
+        return list(values)
+    return [integer(name, value, low, high) for value in values]
 
 
 def number(name: str, value: object, low: float, high: float) -> float:

@@ -1,6 +1,6 @@
-"""Runs what a checkpoint or a caller supplies in a child process, under caps on time and memory.
+"""Works on a caller's grammar or audio in a child process, under caps on time and memory.
 
-Nothing inside a process can stop a regular expression, a template or a compiler in the middle of a C call.
+Nothing inside a process can stop a compiler or a decoder in the middle of a C call.
 """
 
 import json
@@ -110,7 +110,7 @@ class _Child:
                 stdin=subprocess.PIPE,
                 stdout=subprocess.PIPE,
                 stderr=subprocess.DEVNULL,
-                start_new_session=True,  # A terminal's Ctrl-C is no verdict.
+                start_new_session=True,  # So that a terminal's Ctrl-C does not end the child.
             )
         except OSError as error:
             raise EngineError(f"{self._name} does not start: {error}") from error
@@ -124,7 +124,7 @@ class _Child:
 
     def ask(self, request: bytes) -> Any:
         assert self._process.stdin and self._process.stdout
-        with suppress(OSError):  # Its status says why.
+        with suppress(OSError):  # If the child has ended, its exit status says why.
             self._process.stdin.write(request)
             self._process.stdin.flush()
         if (line := self._process.stdout.readline()).endswith(b"\n"):
@@ -137,7 +137,7 @@ class _Child:
 def _ran_into_a_cap(status: int) -> bool:
     if not hasattr(signal, "SIGPROF"):
         return status == 1
-    return -status in (signal.SIGPROF, signal.SIGABRT, signal.SIGSEGV, signal.SIGBUS)
+    return -status in (signal.SIGPROF, signal.SIGABRT, signal.SIGSEGV, signal.Signals["SIGBUS"])
 
 
 def _end(process: "subprocess.Popen[bytes]", parent: int) -> None:

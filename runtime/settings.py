@@ -1,8 +1,9 @@
-"""What `load` was asked for, and the limits that follow from the model and the device."""
+"""What `load` was asked for. `limits.py` resolves the sizes that are left to the device and the model."""
 
-import logging
+import json
 import os
-import sys
+from collections.abc import Mapping
+from contextlib import suppress
 from dataclasses import dataclass, fields
 from typing import Any
 
@@ -14,17 +15,18 @@ from omnihal.platforms.ops.selection import dtype_name
 from omnihal.runtime import checks
 from omnihal.runtime.errors import InvalidRequest
 
-log = logging.getLogger("omnihal")
-
-DEFAULT_CONTEXT = 32_768
-TOKENS_PER_SLOT = 1024  # What the default KV pool holds for each running request.
+NGRAM = "ngram"
+"""The `draft` that needs no model."""
+SPLITS = ("tensor_parallel", "expert_parallel", "pipeline_parallel", "cfg_parallel")
 
 
 @dataclass(frozen=True)
 class Settings:
+    revision: str | None = None
     device: str = "auto"
     simulate: bool | str = False
     dtype: str = "auto"
+    quantize: str | None = None
     graphs: bool = True
     overlap: bool = True
     prefix_cache: bool = True
@@ -33,18 +35,29 @@ class Settings:
     compile: bool = False
     worker: str = "auto"
     threads: int | None = None
-    max_batch: int = 32
+    max_batch: int | None = None
     max_context: int | None = None
     kv_tokens: int | None = None
-    prefill_chunk: int = 512
+    host_kv_tokens: int = 0
+    kv_dtype: str = "auto"
+    prefill_chunk: int | None = None
     memory_fraction: float | None = None
+    draft: str | None = None
+    draft_tokens: int | None = None
     tensor_parallel: int = 1
+    expert_parallel: int = 1
+    pipeline_parallel: int = 1
+    pipeline_layers: tuple[int, ...] | None = None
     cfg_parallel: int = 1
+    launched: bool = False
     rank_timeout: float = 60.0
     lora: str | None = None
     lora_scale: float = 1.0
     random_weights: bool = False
     voices_dir: str | None = None
+    tokenizer: str | None = None
+    chat_template: str | None = None
+    override_generation_config: Mapping[str, Any] | None = None
 
     @staticmethod
     def parse(**given: Any) -> "Settings":
@@ -57,18 +70,39 @@ class Settings:
             raise InvalidRequest("compile and threads change a whole process, so they need worker='process'")
         if settings.worker == "thread" and settings.ranks > 1:
             raise InvalidRequest("each of several ranks is a process, so they need worker='process'")
+        if settings.draft_tokens and not settings.draft:
+            raise InvalidRequest(f"draft_tokens needs a draft; set that to {NGRAM!r} or a smaller model")
+        if settings.launched and settings.ranks == 1:
+            raise InvalidRequest(
+                "launched is for a model with several ranks; set tensor_parallel, or the like"
+            )
+        if (layers := settings.pipeline_layers) and len(layers) != settings.pipeline_parallel:
+            raise InvalidRequest(
+                f"pipeline_layers has {len(layers)} stages; set pipeline_parallel to {len(layers)}"
+            )
         return settings
 
     @property
     def ranks(self) -> int:
-        return self.tensor_parallel * self.cfg_parallel
+        return self.shards * self.pipeline_parallel * self.cfg_parallel
+
+    @property
+    def shards(self) -> int:
+        """The ranks that share a layer."""
+        return self.tensor_parallel * self.expert_parallel
+
+    def refuse_ranks(self, reason: str, *names: str) -> None:
+        """Raises unless these settings, or else all that make ranks, are 1."""
+        for name in names or SPLITS:
+            if (ranks := getattr(self, name)) != 1:
+                raise InvalidRequest(f"{name} is {ranks}, and {reason}")
 
     @property
     def changes_process(self) -> bool:
         return self.compile or self.threads is not None
 
     def allowance(self, total_bytes: int, taken: int) -> int | None:
-        """The bytes that `memory_fraction` leaves for the KV pool."""
+        """The bytes that `memory_fraction` leaves beside the weights."""
         return None if self.memory_fraction is None else int(self.memory_fraction * total_bytes) - taken
 
     def resolve_dtype(self, info: PlatformInfo) -> torch.dtype:
@@ -81,93 +115,65 @@ class Settings:
 
 _CHOICES = {
     "dtype": ("auto", "float32", "bfloat16", "float16"),
+    "quantize": ("fp8", "int8", "int4"),
+    "kv_dtype": ("auto", "fp8"),
     "kernels": ("auto", "reference"),
     "worker": ("auto", "thread", "process"),
 }
+_DTYPE_NAMES = {"half": "float16", "float": "float32"}
 _RANGES = {
     "threads": (1, 1024),
     "tensor_parallel": (1, 64),
+    "expert_parallel": (1, 64),
+    "pipeline_parallel": (1, 64),
     "cfg_parallel": (1, 3),
+    "draft_tokens": (1, 31),
     "max_batch": (1, 1024),
     "max_context": (2, 2**24),
     "kv_tokens": (2, 2**31 - 1),
+    "host_kv_tokens": (0, 2**31 - 1),
     "prefill_chunk": (1, 2**16),
 }
 
 
+def json_object(name: str, value: object) -> dict[str, Any]:
+    """Given as a mapping, or as its JSON."""
+    if isinstance(value, str):
+        with suppress(ValueError):
+            value = json.loads(value)
+    if not isinstance(value, Mapping):
+        raise InvalidRequest(
+            f"{name} must be a JSON object, with its keys in double quotes, not {checks.shown(value)}"
+        )
+    return dict(value)
+
+
+def _layer_counts(value: object) -> tuple[int, ...]:
+    if isinstance(value, str):
+        value = [int(part) if part.strip().isdecimal() else part for part in value.split(",")]
+    counts = value if isinstance(value, list | tuple) and value else [value]
+    return tuple(checks.integer("each of pipeline_layers", count, 1, 2**16) for count in counts)
+
+
 def _checked(name: str, value: object) -> Any:
+    if name == "dtype" and isinstance(value, str):
+        value = _DTYPE_NAMES.get(value, value)
     if name in _CHOICES:
         return checks.choice(name, dtype_name(value), _CHOICES[name])
     if name in _RANGES:
         return checks.integer(name, value, *_RANGES[name])
+    if name == "pipeline_layers":
+        return _layer_counts(value)
     if name == "memory_fraction":
         return checks.number(name, value, 0.001, 1)
     if name == "rank_timeout":
         return checks.number(name, value, 1, 86_400)
     if name == "lora_scale":
         return checks.number(name, value, -100, 100)
-    if name in ("lora", "voices_dir"):
+    if name in ("revision", "draft", "lora", "voices_dir", "tokenizer", "chat_template"):
         return checks.text(name, os.fspath(value) if isinstance(value, os.PathLike) else value)
+    if name == "override_generation_config":
+        return json_object(name, value)
     if name == "device" or (name == "simulate" and isinstance(value, str)):
         return str(value)
     return checks.flag(name, value)
-
-
-@dataclass(frozen=True)
-class Limits:
-    max_batch: int
-    max_context: int
-    """Rows of one request, prompt and output together. Never more than the pool holds."""
-    page_size: int
-    pages: int
-    prefill_chunk: int
-    pool_bytes: int = 0
-    """With the spare page."""
-    spare_bytes: int = sys.maxsize
-    """What was free at the load, beside the weights and the pool."""
-
-    @property
-    def table_width(self) -> int:
-        return self.pages_for(self.max_context)
-
-    def pages_for(self, rows: int) -> int:
-        return -(-rows // self.page_size)
-
-
-def resolve_limits(
-    settings: Settings,
-    model_context: int,
-    page_size: int,
-    token_bytes: int,
-    free_bytes: int,
-    allowance: int | None = None,
-    contexts: int = 1,
-) -> Limits:
-    """The default pool follows the configured load, and leaves half of the free memory alone.
-
-    `contexts` is how many of the longest it should hold at once.
-    """
-    context = settings.max_context or min(model_context, DEFAULT_CONTEXT)
-    if settings.kv_tokens is not None:
-        tokens = settings.kv_tokens
-    else:
-        wanted = max(contexts * context, settings.max_batch * min(context, TOKENS_PER_SLOT))
-        affordable = free_bytes // 2 // token_bytes
-        if allowance is not None:  # It must cover the spare page too.
-            affordable = min(affordable, (allowance // token_bytes // page_size - 1) * page_size)
-        tokens = max(min(wanted, affordable), settings.max_context or page_size)
-    pages = -(-tokens // page_size)
-    if pages * page_size < (settings.max_context or 0):
-        log.warning("max_context is %d, as that is all that kv_tokens holds", pages * page_size)
-    if (needed := (pages + 1) * page_size * token_bytes) > free_bytes:
-        raise InvalidRequest(
-            f"a KV pool of {tokens} tokens needs {needed / 2**20:.0f} MiB, and the device has "
-            f"{free_bytes / 2**20:.0f} MiB free; lower kv_tokens or max_context"
-        )
-    if allowance is not None and needed > allowance:
-        raise InvalidRequest(
-            f"a KV pool of {tokens} tokens needs {needed / 2**20:.0f} MiB, and memory_fraction leaves "
-            f"{max(allowance, 0) / 2**20:.0f} MiB beside the weights; raise it, or lower kv_tokens"
-        )
-    context, spare = min(context, pages * page_size), free_bytes - needed
-    return Limits(settings.max_batch, context, page_size, pages, settings.prefill_chunk, needed, spare)

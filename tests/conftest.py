@@ -1,5 +1,7 @@
 """`pytest --device NAME [--simulate]` runs the tests that use a device on that platform."""
 
+import gc
+
 import pytest
 import torch
 from hypothesis import HealthCheck, settings
@@ -17,6 +19,7 @@ settings.load_profile("seeded")
 def pytest_addoption(parser):
     parser.addoption("--device", default="cpu", help="the platform under test")
     parser.addoption("--simulate", action="store_true", help="run that platform over the simulator")
+    parser.addoption("--quantised-checkpoints", help="a folder from ci.oracles, in place of tests/data's")
     parser.addoption("--simulate-options", default="", help="the simulator's switches, as in arch=2.1")
 
 
@@ -25,6 +28,13 @@ def pytest_configure(config):
     config.addinivalue_line("markers", "heavy: too much arithmetic for Triton's interpreter")
     config.addinivalue_line("markers", "browser: drives the Chromium on PATH")
     config.addinivalue_line("markers", "cluster: starts a local Ray cluster")
+    config.addinivalue_line("markers", "frameworks: needs the packages that ci/frameworks.sh installs")
+    config.addinivalue_line("markers", "large_download: needs a model that no other test does")
+    config.addinivalue_line("markers", "limits: feeds a limit a huge input; needs Linux")
+    config.addinivalue_line(
+        "markers", "ranks: more ways to split and to launch a model than the default jobs try"
+    )
+    config.addinivalue_line("markers", "slow: runs in `make test-all`, and not in `make test`")
 
 
 @pytest.hookimpl(tryfirst=True)
@@ -32,6 +42,8 @@ def pytest_collection_modifyitems(config, items):
     for item in items:
         if "target" in item.fixturenames:
             item.add_marker("device")
+        if "children" in item.fixturenames:  # Each child imports torch.
+            item.add_marker("slow")
         if config.getoption("device") == "interpreter" and item.get_closest_marker("heavy"):
             item.add_marker(pytest.mark.skip(reason="too slow in Triton's interpreter"))
 
@@ -55,6 +67,13 @@ def private_voices(tmp_path_factory):
         yield
 
 
+@pytest.fixture(scope="module", autouse=True)
+def quick_collections():
+    """Closing a model collects garbage, which would walk all that the earlier test files have imported."""
+    gc.collect()
+    gc.freeze()
+
+
 @pytest.fixture(scope="session")
 def target(request):
     """The settings of `omnihal.load` and `open_platform` that name the platform under test."""
@@ -68,3 +87,11 @@ def platform(target):
     platform = open_platform(**target)
     with platform.configure_worker(0, WorkerSettings(torch.float32)), platform.execution_mode():
         yield platform
+
+
+@pytest.fixture(scope="session")
+def trained_qwen3(tmp_path_factory):
+    """A checkpoint that thinks and calls tools, in the few chats of `tests/chat_cases.py`."""
+    from tests.chat_cases import train_qwen3
+
+    return train_qwen3(tmp_path_factory.mktemp("qwen3"))

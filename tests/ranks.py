@@ -14,14 +14,21 @@ import torch
 
 import omnihal
 from omnihal.models.sensenova.denoiser import Denoiser
+from omnihal.models.text.decoder import DecoderStage
 from omnihal.plan import Plan
 from omnihal.platforms import Platform
+from omnihal.platforms.collectives import Communicator
 from omnihal.platforms.ops.table import OpTable
-from omnihal.runtime import children, grammars, loaded_model, peers
-from omnihal.runtime.child_process import serve
-from omnihal.runtime.linear import RowLinear
+from omnihal.runtime.distributed import peers
+from omnihal.runtime.engine import loaded_model
+from omnihal.runtime.execution.snapshot_ring import StagingBuffers
+from omnihal.runtime.layers.experts import Experts
+from omnihal.runtime.layers.linear import RowLinear
 from omnihal.runtime.settings import Settings
-from omnihal.runtime.snapshot_ring import Lease
+from omnihal.runtime.stages.autoregressive import grammars
+from omnihal.runtime.stages.drafts.draft_model import DraftModel
+from omnihal.runtime.worker import children
+from omnihal.runtime.worker.child_process import serve
 
 
 class _Forked:
@@ -61,16 +68,22 @@ def forked_ranks():
 
 @dataclass(frozen=True)
 class Planted:
-    """A blueprint whose ranks misbehave while `folder` has a file named `<fault>-<rank>`."""
+    """A model config whose ranks misbehave while `folder` has a file named `<fault>-<rank>`."""
 
     inner: object
     folder: Path
     max_context: int
     vocabulary: int
 
+    @property
+    def weights_per_step(self):
+        return self.inner.weights_per_step
+
     def build(self, loader, ops, max_batch):
         def has(fault):
-            return (self.folder / f"{fault}-{loader.shards.rank}").exists()
+            return (self.folder / f"{fault}-{rank}").exists()
+
+        rank = loader.stage.index * loader.shards.size + loader.shards.rank
 
         if has("unreadable"):
             raise omnihal.CheckpointError("the disk is gone")
@@ -78,7 +91,7 @@ class Planted:
             time.sleep(2.5)
         if not hasattr(ops, "planted"):
             ops.planted = True
-            _plant(has, ops.selector._platform)
+            _plant(has, ops.selector.platform, self.folder / f"trace-{rank}")
         return self.inner.build(loader, ops, max_batch)
 
 
@@ -90,7 +103,7 @@ def _wrap(owner, name):
     return decorate
 
 
-def _plant(has, platform):
+def _plant(has, platform, trace):
     capturing = []
 
     @_wrap(platform, "capture")
@@ -102,8 +115,9 @@ def _plant(has, platform):
             yield graph
 
     @_wrap(RowLinear, "__call__")
-    def layer(inner, self, x, residual):
-        if has("raise") or (has("raise_in_decode") and len(x) == 1) or (has("capture") and capturing):
+    def layer(inner, self, x, residual, overwrite=False):
+        decodes = len(x) == 1 and not overwrite  # A prompt's last layer has one token too, but not its first.
+        if has("raise") or (has("raise_in_decode") and decodes) or (has("capture") and capturing):
             raise torch.OutOfMemoryError("no room")
         while has("hold"):
             time.sleep(0.01)
@@ -113,7 +127,26 @@ def _plant(has, platform):
             signal.pause()
         if has("skip"):
             return residual
-        return inner(self, x, residual) * (torch.nan if has("nan") else 1)
+        return inner(self, x, residual, overwrite) * (torch.nan if has("nan") else 1)
+
+    @_wrap(DecoderStage, "forward")
+    def stage(inner, self, x, *arguments):
+        if has("trace"):
+            with trace.open("a") as file:
+                print(len(x), file=file)
+        return inner(self, x, *arguments)
+
+    @_wrap(Experts, "__call__")
+    def experts(inner, *arguments):
+        if has("stall_in_experts"):
+            signal.pause()
+        return inner(*arguments)
+
+    @_wrap(Communicator, "broadcast")
+    def hand_over(inner, *arguments):
+        if has("hand_over"):
+            raise RuntimeError("the link is down")
+        return inner(*arguments)
 
     @_wrap(Denoiser, "forward")
     def step(inner, *arguments):
@@ -132,15 +165,22 @@ def _plant(has, platform):
         return torch.stack([x, x]) if has("skip_last") and x.dim() == 1 else inner(self, x)
 
     @_wrap(OpTable, "sample")
-    def draw(inner, *arguments):
-        return inner(*arguments) // (2 if has("other_draw") else 1)
+    def sample(inner, *arguments):
+        return inner(*arguments) // (2 if has("other_sample") else 1)
 
-    @_wrap(Lease, "collect")
+    @_wrap(DraftModel, "launch")
+    def guess(inner, self, *arguments):
+        given = inner(self, *arguments)
+        if has("other_guess"):
+            self.guesses.zero_()
+        return given
+
+    @_wrap(StagingBuffers, "collect")
     def results(inner, self):
         return [[array // 2 if has("other_ids") else array for array in arrays] for arrays in inner(self)]
 
-    @_wrap(Lease, "has_landed")
-    def landing(inner, self):
+    @_wrap(StagingBuffers, "has_completed")
+    def has_completed(inner, self):
         return not has("late") and inner(self)
 
     @_wrap(grammars, "Matcher")
@@ -176,10 +216,10 @@ class Faults:
     def load(self, model="tiny-text", **settings):
         defaults = {"device": "cpu", "dtype": "float32", "random_weights": True, "tensor_parallel": 2}
         plan = Plan.make(model, Settings.parse(**(defaults | settings)))
-        inner = plan.front_end.blueprint
-        plan.front_end.blueprint = Planted(inner, self._folder, inner.max_context, inner.vocabulary)
+        inner = plan.processor.model_config
+        plan.processor.model_config = Planted(inner, self._folder, inner.max_context, inner.vocabulary)
         model = omnihal.Model(plan)
-        plan.front_end.blueprint = inner
+        plan.processor.model_config = inner
         return model
 
     @contextmanager

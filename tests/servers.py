@@ -14,7 +14,6 @@ from types import SimpleNamespace
 
 import httpx
 
-from omnihal.plan import Plan
 from omnihal.runtime.settings import Settings
 from omnihal.server.options import ServerOptions
 
@@ -37,6 +36,12 @@ def device_flags(target):
     return ["--device", target["device"], *extra]
 
 
+def environment_with(key):
+    """This process's variables, with that API key or with none."""
+    others = {name: value for name, value in os.environ.items() if name != "OMNIHAL_API_KEY"}
+    return others | ({"OMNIHAL_API_KEY": key} if key else {})
+
+
 class Server:
     """`http` is an httpx client and `openai` the official one. Both send the key, and neither retries."""
 
@@ -52,7 +57,7 @@ class Server:
         self.process = subprocess.Popen(
             [sys.executable, "-m", "omnihal", *map(str, command)],
             cwd=Path(__file__).parent.parent,
-            env=os.environ | {"OMP_NUM_THREADS": "1", "OMNIHAL_API_KEY": key or ""} | environment,
+            env=environment_with(key) | {"OMP_NUM_THREADS": "1"} | environment,
             stdout=self._log,
             stderr=self._log,
         )
@@ -114,12 +119,16 @@ def serve(model, *flags, key=None, ready=True, environment=None):
 
 
 @contextmanager
-def hosted(checkpoint, voices_dir, **options):
-    """A server and its engine in this process, for a test that reaches into them. Its key is k."""
+def hosted(checkpoint, voices_dir, load=None, **options):
+    """A server and its engine in this process, for a test that reaches into them. Its key is k.
+
+    `checkpoint` may be a list of them, and `load` has further settings.
+    """
     import uvicorn
 
     from omnihal.server.app import create_app
-    from omnihal.server.service import Service
+    from omnihal.server.listings import make_listings
+    from omnihal.server.server import Server as State
 
     settings = {
         "device": "cpu",
@@ -128,20 +137,20 @@ def hosted(checkpoint, voices_dir, **options):
         "max_context": 256,
         "voices_dir": voices_dir,
     }
-    service = Service(
-        Plan.make(checkpoint, Settings.parse(**settings)), ServerOptions(api_key="k", **options)
-    )
-    host = uvicorn.Server(uvicorn.Config(create_app(service), log_config=None, ws="websockets-sansio"))
+    asked = ServerOptions(**{"api_key": "k", **options})
+    models = list(map(str, checkpoint if isinstance(checkpoint, list) else [checkpoint]))
+    state = State(make_listings(models, Settings.parse(**settings | (load or {})), asked), asked)
+    host = uvicorn.Server(uvicorn.Config(create_app(state), log_config=None, ws="websockets-sansio"))
     with socket.create_server(("127.0.0.1", 0)) as listener:
         address, headers = f"127.0.0.1:{listener.getsockname()[1]}", {"Authorization": "Bearer k"}
         thread = threading.Thread(target=host.run, args=([listener],))
-        service.load(wait=True)
+        state.load(wait=True)
         thread.start()
         try:
             with httpx.Client(
                 base_url=f"http://{address}", headers=headers, timeout=60, trust_env=False
             ) as http:
-                yield SimpleNamespace(service=service, http=http, ws_url=f"ws://{address}", headers=headers)
+                yield SimpleNamespace(state=state, http=http, ws_url=f"ws://{address}", headers=headers)
         finally:
             host.should_exit = True
             thread.join()

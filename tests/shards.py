@@ -6,31 +6,32 @@ from dataclasses import dataclass, replace
 
 import torch
 
-from omnihal.models.text.decoder import TextBlueprint
+from omnihal.models.text.decoder import TextConfig
 from omnihal.platforms import Platform
 from omnihal.platforms.fallbacks import Fallbacks
 from omnihal.platforms.ops.paged_batch import PagedBatch
 from omnihal.platforms.ops.selection import Selector
 from omnihal.platforms.ops.table import OpTable
-from omnihal.runtime.checkpoint import Checkpoint
-from omnihal.runtime.config import Config
-from omnihal.runtime.ranks import Group
-from omnihal.runtime.weights import WeightLoader
+from omnihal.runtime.distributed.ranks import Group
+from omnihal.runtime.loading.checkpoint import Checkpoint
+from omnihal.runtime.loading.config import Config
+from omnihal.runtime.loading.weights import WeightLoader
+from omnihal.runtime.settings import Settings
 
 
 @dataclass(frozen=True)
 class ThreadGroup(Group):
     barrier: threading.Barrier = None
-    board: dict = None
+    parts: dict = None
 
     def sum(self, x):
         return x.copy_(self.gather(x).sum(0))
 
     def gather(self, x):
         assert x.is_contiguous()
-        self.board[self.rank] = x
+        self.parts[self.rank] = x
         self.barrier.wait()
-        gathered = torch.stack([self.board[rank] for rank in range(self.size)])
+        gathered = torch.stack([self.parts[rank] for rank in range(self.size)])
         self.barrier.wait()
         return gathered
 
@@ -40,9 +41,9 @@ def loader_of(folder, dtype=torch.float32, **options):
 
 
 def build(loader):
-    blueprint = TextBlueprint.read(Config.read(loader.checkpoint, "config.json"))
-    blueprint.check_split(loader.shards.size, 1)
-    return blueprint.build(loader, OpTable(Selector(Platform(), Fallbacks())), max_batch=1).generator
+    model_config = TextConfig.read(Config.read(loader.checkpoint, "config.json"))
+    model_config.check_split(Settings(tensor_parallel=loader.shards.size))
+    return model_config.build(loader, OpTable(Selector(Platform(), Fallbacks())), max_batch=1).generator
 
 
 def logits(decoder, ids):
@@ -55,9 +56,9 @@ def logits(decoder, ids):
 
 def sharded_logits(loader, size, ids):
     """[ids, vocabulary], on which all ranks must agree to the bit."""
-    barrier, board = threading.Barrier(size, timeout=60), {}
+    barrier, parts = threading.Barrier(size, timeout=60), {}
     decoders = [
-        build(replace(loader, shards=ThreadGroup(rank, size, barrier, board))) for rank in range(size)
+        build(replace(loader, shards=ThreadGroup(rank, size, barrier, parts))) for rank in range(size)
     ]
     with ThreadPoolExecutor(size) as pool:
         first, *others = pool.map(lambda decoder: logits(decoder, ids), decoders)

@@ -35,6 +35,7 @@ def options(case):
         "non_streaming_mode": inputs["non_streaming_mode"],
         "temperature": 0,
         "repetition_penalty": generation["repetition_penalty"],
+        "min_frames": 2,  # The official rule.
         "max_frames": generation["max_new_tokens"] - 1,
     }
 

@@ -1,7 +1,6 @@
 """Text checkpoints for tests, and what transformers makes of them."""
 
 import os
-from pathlib import Path
 
 import pytest
 import torch
@@ -10,11 +9,12 @@ SMOLLM = "HuggingFaceTB/SmolLM2-135M-Instruct"
 
 
 def smollm_folder():
-    from omnihal.runtime.checkpoint import Checkpoint
+    from omnihal.plan import Plan
+    from omnihal.runtime.settings import Settings
 
     if os.environ.get("HF_HUB_OFFLINE") == "1":
         pytest.skip("SmolLM2 needs a download")
-    return Path(Checkpoint.find(SMOLLM).with_weights().folder)
+    return Plan.make(SMOLLM, Settings(device="cpu")).download().checkpoint.folder
 
 
 def save_random(folder, kind="qwen3", shard_size="1GB", **changes):

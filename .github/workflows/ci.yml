@@ -1,4 +1,4 @@
-# The rows are defined in ci/matrix.py.
+# The jobs are defined in ci/matrix.py.
 name: CI
 
 on:
@@ -30,8 +30,14 @@ jobs:
           python3 -m ci.github --event "$GITHUB_EVENT_NAME" --runners "$RUNNERS"
           --summary "$GITHUB_STEP_SUMMARY" >> "$GITHUB_OUTPUT"
 
-  row:
-    name: ${{ matrix.row }}
+  workflow:
+    runs-on: ubuntu-latest
+    steps:
+      - uses: actions/checkout@v5
+      - uses: docker://rhysd/actionlint:1.7.12
+
+  job:
+    name: ${{ matrix.job }}${{ matrix.never_run && ' (never run before)' || '' }}
     needs: plan
     strategy:
       fail-fast: false
@@ -39,17 +45,31 @@ jobs:
         include: ${{ fromJSON(needs.plan.outputs.jobs) }}
     runs-on: ${{ matrix.runner }}
     timeout-minutes: 60
+    continue-on-error: ${{ matrix.never_run }}
     steps:
+      # omnihal/ holds links to the other source folders.
+      - if: runner.os == 'Windows'
+        run: git config --global core.symlinks true
       - uses: actions/checkout@v5
       # A self-hosted runner keeps its own Python, which has the vendor's torch.
       - if: ${{ !matrix.hardware }}
         uses: actions/setup-python@v6
         with:
-          # The last is the default. The first is for the oldest-versions row.
+          # The last is the default. The first is for the `oldest` job.
           python-version: |
             3.10
             3.11
           cache: pip
-      - env:
-          ROW: ${{ matrix.row }}
-        run: make test ROWS="$ROW"
+      - if: ${{ !matrix.hardware && runner.os == 'Linux' }}
+        run: sudo apt-get update && sudo apt-get install -y --no-install-recommends espeak-ng
+      - if: runner.os != 'Windows'
+        env:
+          JOB: ${{ matrix.job }}
+        run: make test ROWS="$JOB"
+      # The Makefile needs a Unix virtual environment, and the tests read their data as UTF-8.
+      - if: runner.os == 'Windows'
+        shell: bash
+        env:
+          JOB: ${{ matrix.job }}
+          PYTHONUTF8: "1"
+        run: pip install --editable ".[test]" torch==2.13.0 && python -m ci "$JOB"

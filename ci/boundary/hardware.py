@@ -7,12 +7,12 @@ from collections.abc import Iterator
 from ci.boundary.aliases import Aliases, member
 from ci.boundary.violation import Violation
 
-_GRAPH_OWNER = "runtime/graph_registry.py"
+_GRAPH_OWNER = "runtime/execution/graph_registry.py"
 
 _TORCH_DEVICES = "cuda|musa|mps|xpu|npu|mlu|hpu|xla|mtia"
 _ACCELERATORS = f"{_TORCH_DEVICES}|rocm|hip|privateuseone|sim|interpreter"
 _ACCELERATOR_NAME = re.compile(rf"({_ACCELERATORS})(:\d*)?", re.IGNORECASE)
-_PLATFORM_NAME = re.compile(rf"(cpu|{_ACCELERATORS})(:\d*)?", re.IGNORECASE)
+_PLATFORM_NAME = re.compile(rf"(cpu|generic|{_ACCELERATORS})(:\d*)?", re.IGNORECASE)
 
 # Dotted names, with everything under them.
 _IMPORTED = {
@@ -21,7 +21,7 @@ _IMPORTED = {
         r"|amdsmi|mlx|habana_frameworks|intel_extension_for_pytorch"
         rf"|torch\.({_TORCH_DEVICES}|cpu|backends|accelerator|get_device_module|_C|\*)"
         r"|torch\.(version\.(cuda|hip|musa)|nn\.attention|set_float32_matmul_precision)"
-        r"|omnihal\.platforms\.(cpu|cuda|musa|sim|sim_platform|interpreter|triton)"
+        r"|omnihal\.platforms\.(devices|sim|triton)"
     ),
     "stream": r"torch\.(Stream|Event)",
     "graph": r"torch\.(Graph|compiler\.cudagraph_mark_step_begin)",

@@ -11,6 +11,7 @@ from ci.compare.checkpoint import Order, compare_checkpoint
 from ci.compare.device import examine_device
 from ci.compare.report import Report, Status
 from ci.compare.steps import StepFailed, Steps, tail
+from ci.compare.word_errors import TRANSCRIBER
 
 
 def _parser() -> argparse.ArgumentParser:
@@ -26,6 +27,7 @@ def _parser() -> argparse.ArgumentParser:
         command.add_argument("--reports", type=Path, default=ROOT / "reports", help="where the report goes")
     model.add_argument("--dtype", choices=("float32", "bfloat16", "float16"), help="omnihal's")
     model.add_argument("--clip", nargs=2, metavar=("WAV", "WORDS"), help="the voice to clone")
+    model.add_argument("--transcriber", default=TRANSCRIBER, help="the Whisper model that counts word errors")
     model.add_argument("--official-device", help="where the official code runs, if not on --device")
     model.add_argument("--official-python", help="an interpreter that has the official code's packages")
     model.add_argument("--official-source", type=Path, help="a copy of SenseNova's repository")

@@ -13,6 +13,11 @@ _PHOTO = str(_DATA / "sensenova-u1" / "inputs" / "a.png")
 # No apostrophe and no capital inside a word: the official speech loader splits those by Mistral's rule.
 _ENGLISH = "The ferry leaves at nine, and returns at half past five."
 _CHINESE = "渡轮九点出发，下午五点半返回。"
+PASSAGE = (
+    "The ferry leaves the town early in the morning, and returns before dark. Most of the passengers sit "
+    "outside and watch the islands go by. When the weather is cold, they go below and drink hot tea."
+)
+"""It has no number, and no word with two spellings, for a transcriber to write otherwise."""
 _FOX = "A red fox in the snow, beside a wooden sign that reads NORTH."
 
 
@@ -40,13 +45,14 @@ def speech_cases(config: Mapping[str, Any], clip: tuple[str, str]) -> list[Case]
         voices = sorted(talker["spk_id"], key=lambda voice: bool(dialects.get(voice)))
         usual, second = {"voice": voices[0]}, {"voice": voices[-1]}
         third = usual | ({} if config.get("tts_model_size") == "0b6" else {"instructions": "Speak slowly."})
-    greedy = {"temperature": 0, "max_frames": 50}
+    # The official code lets speech end from its second frame, even with text unread.
+    greedy = {"temperature": 0, "min_frames": 2, "max_frames": 50}
     other_layout = {"non_streaming_mode": task == "base"}
     return [
         Case("english", "speak", _ENGLISH, usual | greedy | {"language": "english"}),
         Case("chinese", "speak", _CHINESE, second | greedy | {"language": "chinese"}),
         Case("other-layout", "speak", _ENGLISH, third | greedy | other_layout),
-        Case("sample", "speak", _ENGLISH, usual | {"max_frames": 250, "seed": 42}, judged=False),
+        Case("sample", "speak", PASSAGE, usual | {"max_frames": 375, "seed": 42}, judged=False),
     ]
 
 

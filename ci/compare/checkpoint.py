@@ -7,18 +7,26 @@ import shutil
 import sys
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from pathlib import Path
+from pathlib import Path, PurePosixPath
 from typing import Any
 
 from safetensors import safe_open
 
-from ci.compare import cases, environments, verdicts
+from ci.compare import cases, verdicts
 from ci.compare.cases import Case
+from ci.compare.environments import (
+    SENSENOVA,
+    SENSENOVA_COMMIT,
+    SENSENOVA_COPY,
+    fetch_source,
+    install_official,
+)
 from ci.compare.media import save_media
 from ci.compare.probe import Device, variables_for
 from ci.compare.report import Report, Status, commit_of
 from ci.compare.side import OFFICIAL, OURS, Side
 from ci.compare.steps import StepFailed, Steps, tail
+from ci.compare.word_errors import report_word_errors
 
 _FAMILIES = {"qwen3_tts": "speech", "neo_chat": "image"}
 
@@ -32,6 +40,7 @@ class Order:
     simulate: bool
     dtype: str | None
     clip: Sequence[str] | None
+    transcriber: str
     official_device: str | None
     official_python: str | None
     official_source: Path | None
@@ -75,17 +84,22 @@ def compare_checkpoint(order: Order, steps: Steps, report: Report) -> None:
     except StepFailed as failure:
         report.add(failure.step, Status.FAILED, failure.cause, tail(failure.output))
     judge_sides(ours, official, steps.folder, report)
+    report_word_errors(order.transcriber, steps, report)
 
 
 def _download(model: str) -> tuple[Path, Mapping[str, Any]]:
     """What omnihal would refuse is refused before the weights are fetched."""
     from omnihal import Error
-    from omnihal.models.families import find_checkpoint, open_front_end
+    from omnihal.models.families import find_checkpoint, open_processor
+    from omnihal.runtime.loading.weight_files import download_weights
 
     try:
         checkpoint = find_checkpoint(model, random_weights=False)
-        open_front_end(checkpoint, random_weights=False)
-        return checkpoint.with_weights().path("config.json").parent, checkpoint.json("config.json")
+        open_processor(checkpoint, random_weights=False)
+        download_weights(checkpoint)
+        for folder in checkpoint.weight_folders:  # The official code reads these too.
+            checkpoint.has(str(PurePosixPath(folder, "preprocessor_config.json")))
+        return checkpoint.path("config.json").parent, checkpoint.json("config.json")
     except Error as error:
         raise StepFailed("reading the checkpoint", str(error)) from None
 
@@ -117,16 +131,14 @@ def _cases(family: str, config: Mapping[str, Any], order: Order, on_host: bool) 
 
 
 def _run_official(side: Side, order: Order, steps: Steps, report: Report) -> None:
-    set_up, variables, source = [sys.executable, "-m", "ci.compare.environments"], {"HF_HUB_OFFLINE": "1"}, ""
+    variables, source = {"HF_HUB_OFFLINE": "1"}, ""
     if order.official_python:
         python = os.path.abspath(shutil.which(order.official_python) or order.official_python)
     else:
-        steps.run("installing the official code's packages", [*set_up, side.family])
-        python = str(environments.official_environment(side.family).python)
+        python = str(install_official(side.family, steps))
     if side.family == "image":
-        if order.official_source is None:
-            steps.run("fetching SenseNova's code", [*set_up, "sensenova"])
-        package = (order.official_source or environments.sensenova_copy()).expanduser().absolute() / "src"
+        copy = order.official_source or fetch_source(SENSENOVA, SENSENOVA_COMMIT, SENSENOVA_COPY, steps)
+        package = copy.expanduser().absolute() / "src"
         if not (package / "sensenova_u1").is_dir():
             raise StepFailed("finding SenseNova's code", "--official-source has no src/sensenova_u1")
         variables["PYTHONPATH"] = os.pathsep.join(filter(None, [str(package), os.environ.get("PYTHONPATH")]))

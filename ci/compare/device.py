@@ -11,14 +11,14 @@ from ci.compare.report import Finding, Report, Status
 from ci.compare.steps import StepFailed, Steps, tail
 
 TESTS = {
-    "speech goldens": ("tests/models/test_speech_goldens.py",),
+    "speech goldens": ("tests/models/qwen3_tts/test_speech_goldens.py",),
     "voice design and cloning goldens": (
-        "tests/models/test_voice_goldens.py",
-        "tests/models/test_voice_encoder.py",
+        "tests/models/qwen3_tts/test_voice_goldens.py",
+        "tests/models/qwen3_tts/test_voice_encoder.py",
     ),
-    "image goldens": ("tests/models/test_image_goldens.py",),
-    "text decoders against transformers": ("tests/models/test_text_decoders.py",),
-    "two ranks": ("tests/runtime/test_ranks.py",),
+    "image goldens": ("tests/models/sensenova/test_image_goldens.py",),
+    "text decoders against transformers": ("tests/models/text/test_text_decoders.py",),
+    "two ranks": ("tests/runtime/distributed/test_ranks.py",),
 }
 _MAY_SKIP = ("two ranks",)
 _FAILURES_SHOWN = 8

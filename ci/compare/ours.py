@@ -13,9 +13,9 @@ import numpy as np
 
 import omnihal
 from ci.compare.cases import Case
-from ci.compare.side import PHOTO_ROW, Run, Side
-from omnihal.runtime.client import Client
-from omnihal.runtime.rows import Rows
+from ci.compare.side import PHOTO_TOKEN, Run, Side
+from omnihal.runtime.tokens import Tokens
+from omnihal.runtime.worker.client import Client
 
 _LIKELIEST = 5
 _ROOM = {"image": {"max_context": 8192, "kv_tokens": 12288}}
@@ -36,16 +36,16 @@ def open_model(side: Side) -> Iterator[Run]:
         yield lambda case: calls[case.call](model, case) | {"fallbacks": "; ".join(model.stats().fallbacks)}
 
 
-def _watching(method: str) -> Any:
-    return mock.patch.object(Client, method, autospec=True, side_effect=getattr(Client, method))
+def _watching() -> Any:
+    return mock.patch.object(Client, "submit", autospec=True, side_effect=Client.submit)
 
 
 def _speak(config: dict[str, Any], model: omnihal.Model, case: Case) -> dict[str, Any]:
-    with _watching("submit") as submit:
+    with _watching() as submit:
         speech = model.speak(case.prompt, **case.options, logprobs=_LIKELIEST)
     request = submit.call_args.args[1]
     marks = [config[f"tts_{name}_token_id"] for name in ("pad", "bos", "eos")]
-    ids = np.concatenate([request.prompt.inputs[:, 0], request.cues[:, 0]])
+    ids = np.concatenate([request.prompt.inputs[:, 0], request.streamed_text[:, 0]])
     end = list(request.stop_ids) if speech.finish_reason == "stop" else []
     result = {
         "prompt_ids": ids[~np.isin(ids, marks)],
@@ -62,7 +62,7 @@ def _speak(config: dict[str, Any], model: omnihal.Model, case: Case) -> dict[str
 
 
 def _generate(model: omnihal.Model, case: Case) -> dict[str, Any]:
-    with _watching("submit") as submit:
+    with _watching() as submit:
         reply = model.generate(case.prompt, **case.options, logprobs=_LIKELIEST)
     return {
         "prompt_ids": _ids(submit.call_args.args[1].prompt),
@@ -73,13 +73,13 @@ def _generate(model: omnihal.Model, case: Case) -> dict[str, Any]:
 
 
 def _draw(model: omnihal.Model, case: Case) -> dict[str, Any]:
-    with _watching("refine") as refine:
+    with _watching() as submit:
         picture = model.image(case.prompt, **case.options)
-    return {"prompt_ids": _ids(refine.call_args.args[1].prefixes[0]), "pixels": picture.pixels}
+    return {"prompt_ids": _ids(submit.call_args.args[1].prefixes[0]), "pixels": picture.pixels}
 
 
-def _ids(rows: Rows) -> Any:
-    return np.where(rows.is_token, rows.inputs[:, 0], PHOTO_ROW)
+def _ids(tokens: Tokens) -> Any:
+    return np.where(tokens.is_token, tokens.inputs[:, 0], PHOTO_TOKEN)
 
 
 def _likeliest(logprobs: Sequence[omnihal.Logprobs] | None) -> dict[str, Any]:

@@ -1,28 +1,15 @@
 """A report's facts and findings, as Markdown."""
 
-import platform
 import subprocess
 from dataclasses import dataclass, field
 from enum import Enum
-from importlib import metadata
 from pathlib import Path
 
 from ci import ROOT
-from ci.compare.privacy import scrub
+from omnihal.conformance.privacy import scrub
+from omnihal.conformance.system import describe_system
 
-_PACKAGES = ("torch", "torch_musa", "triton", "flash_attn", "numpy", "transformers", "qwen-tts")
 _SIMULATED = "**The device is simulated on the CPU: nothing here ran on its hardware.**"
-
-
-def versions() -> str:
-    """Of this interpreter and its packages."""
-    found = [f"Python {platform.python_version()}"]
-    for name in _PACKAGES:
-        try:
-            found.append(f"{name} {metadata.version(name)}")
-        except metadata.PackageNotFoundError:
-            continue
-    return ", ".join(found)
 
 
 def commit_of(folder: Path) -> str:
@@ -38,7 +25,7 @@ def commit_of(folder: Path) -> str:
 
 
 def _facts() -> dict[str, str]:
-    return {"Commit": commit_of(ROOT), "System": f"{platform.system()} {platform.machine()}, {versions()}"}
+    return {"Commit": commit_of(ROOT), "System": describe_system()}
 
 
 class Status(Enum):

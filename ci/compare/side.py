@@ -13,11 +13,11 @@ import numpy as np
 from numpy.typing import NDArray
 
 from ci.compare.cases import Case
-from ci.compare.report import versions
+from omnihal.conformance.system import versions
 
 OURS, OFFICIAL = "omnihal", "official"
-PHOTO_ROW = -1
-"""In `prompt_ids`, a row that holds part of a photo."""
+PHOTO_TOKEN = -1
+"""In `prompt_ids`, a position that holds part of a photo."""
 
 Arrays = dict[str, NDArray[Any]]
 Run = Callable[[Case], dict[str, Any]]

@@ -7,10 +7,10 @@ import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager, nullcontext, suppress
 
-from PIL import ExifTags, Image
+from PIL import ExifTags, Image, ImageOps
 
+from omnihal.models.photos.bounds import MOST_EXIF_BYTES, BoundedFile, Excess
 from omnihal.models.photos.colours import in_srgb
-from omnihal.models.photos.metadata import Excess, MeteredFile, orientation, unparsed_exif, without_metadata
 from omnihal.runtime.errors import InvalidRequest
 from omnihal.runtime.user_file import read_user_file
 
@@ -23,16 +23,7 @@ _KINDS = "a path, the bytes of a file, or a Pillow image"
 _FORMATS = ("JPEG", "PNG", "WEBP", "TIFF", "BMP", "GIF", "AVIF", "HEIF")
 """Pillow's names. The last two need a plugin. None of these runs another program, as EPS does."""
 _HEIF_OR_AVIF = re.compile(rb"....ftyp(hei[cmsx]|hev[cmsx]|m[is]f1|avi[fs])", re.DOTALL)
-_UPRIGHT = {
-    2: Image.Transpose.FLIP_LEFT_RIGHT,
-    3: Image.Transpose.ROTATE_180,
-    4: Image.Transpose.FLIP_TOP_BOTTOM,
-    5: Image.Transpose.TRANSPOSE,
-    6: Image.Transpose.ROTATE_270,
-    7: Image.Transpose.TRANSVERSE,
-    8: Image.Transpose.ROTATE_90,
-}
-"""By EXIF orientation."""
+_UPRIGHT = 1
 _QUIET = threading.Lock()
 
 
@@ -61,20 +52,23 @@ class OpenPhoto:
             # A TIFF's tags are read as it loads, and a caller's image may be loading in another thread too.
             with _quiet() if self._borrowed or image.format == "TIFF" else nullcontext():
                 image.load()
-            turn, shown = self._turn(image), in_srgb(image)
-        if shown is image and self._borrowed and turn is None:
+            orientation, shown = self._orientation(image), in_srgb(image)
+        if shown is image and self._borrowed:
             shown = shown.copy()
         del image
-        shown = shown if turn is None else shown.transpose(turn)
+        # `exif_transpose` writes out again whatever EXIF is in `info`, and fails on some cameras' tags.
         shown.info = {}
+        if orientation != _UPRIGHT:
+            shown.getexif()[ExifTags.Base.Orientation] = orientation
+            ImageOps.exif_transpose(shown, in_place=True)
         return shown
 
-    def _turn(self, image: Image.Image) -> Image.Transpose | None:
+    def _orientation(self, image: Image.Image) -> int:
         with _quiet(), suppress(Exception):  # A viewer shows a photo whose EXIF is broken.
-            if not self._borrowed and (exif := unparsed_exif(image)):
-                return _UPRIGHT.get(orientation(exif))
-            return _UPRIGHT.get(image.getexif().get(ExifTags.Base.Orientation, 1))
-        return None
+            if not self._borrowed and "exif" in image.info:
+                image.info["exif"] = image.info["exif"][:MOST_EXIF_BYTES]
+            return int(image.getexif().get(ExifTags.Base.Orientation, _UPRIGHT))
+        return _UPRIGHT
 
     @contextmanager
     def _failures_named(self) -> Iterator[None]:
@@ -113,7 +107,7 @@ def _open(data: bytes, name: str) -> Image.Image:
     for opener, accepts in (Image.OPEN[format] for format in _FORMATS if format in Image.OPEN):
         # A plugin that lacks its library answers with a message.
         if accepts and (accepted := accepts(data[:16])) and not isinstance(accepted, str):
-            file = MeteredFile(without_metadata(data))
+            file = BoundedFile(data)
             with _quiet():
                 image = opener(file, "")
                 if image.format == "TIFF":  # Its load would read these groups of tags.
@@ -122,6 +116,8 @@ def _open(data: bytes, name: str) -> Image.Image:
                         if group in tags:
                             tags.get_ifd(group)
             file.end_header()
+            if file.jpeg_exif:
+                image.info["exif"] = file.jpeg_exif
             return image
     if _HEIF_OR_AVIF.match(data):
         raise InvalidRequest(f"{name} is HEIC or AVIF, which this Pillow cannot read; export it as a JPEG")

@@ -20,10 +20,10 @@ from omnihal.models.qwen3_tts.codec_reading import exact, read_entries, read_rat
 from omnihal.models.transformer import Transformer, TransformerConfig
 from omnihal.platforms.ops.paged_batch import KVCache, PagedBatch
 from omnihal.platforms.ops.table import OpTable
-from omnihal.runtime.config import Config
-from omnihal.runtime.linear import ColumnLinear
-from omnihal.runtime.pipeline import FrameShape
-from omnihal.runtime.weights import Weights
+from omnihal.runtime.layers.linear import ColumnLinear
+from omnihal.runtime.layers.pipeline import FrameShape
+from omnihal.runtime.loading.config import Config
+from omnihal.runtime.loading.weights import Weights
 
 
 @dataclass(frozen=True)

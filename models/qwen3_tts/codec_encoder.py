@@ -10,13 +10,12 @@ from torch import Tensor
 from omnihal.models.qwen3_tts.codec_reading import MOST_CODEBOOKS, exact, read_entries, read_rates
 from omnihal.models.qwen3_tts.encoder_layers import UnpaddedConv
 from omnihal.models.rotary import Rotary, RotaryConfig
-from omnihal.models.transformer import MOST_HEAD_DIM, MOST_LAYERS
 from omnihal.platforms.ops.paged_batch import Rope
-from omnihal.runtime.config import Config
-from omnihal.runtime.weights import Weights
+from omnihal.runtime.loading.config import Config
+from omnihal.runtime.loading.weights import Weights
 
 _STEPS_PER_FRAME = 2
-"""A step is a row of the transformer."""
+"""A step is one position of the transformer's input."""
 _STEPS_AT_ONCE = 64
 """For the convolutions. At the released sizes, each activation of a whole minute would take 370 MB."""
 _QUERIES_AT_ONCE = 256
@@ -51,7 +50,7 @@ class CodecEncoderConfig:
         code_width, strides = config.integer("codebook_dim"), read_rates(config, "upsampling_ratios")[::-1]
         if code_width == width:
             config.refuse("codebook_dim", "and omnihal needs codes of another width than hidden_size")
-        head_dim = config.integer("head_dim", width // heads, below=MOST_HEAD_DIM + 1)
+        head_dim = config.integer("head_dim", width // heads)
         if head_dim % 2:
             config.refuse("head_dim", "and RoPE needs heads of an even size")
         frame = _STEPS_PER_FRAME * math.prod(strides)
@@ -81,7 +80,7 @@ class CodecEncoderConfig:
             config.integer("residual_kernel_size", 3),
             config.integer("last_kernel_size", 3),
             config.integer("compress", 2),
-            config.integer("num_hidden_layers", below=MOST_LAYERS + 1),
+            config.integer("num_hidden_layers"),
             width,
             config.integer("intermediate_size"),
             heads,
@@ -160,7 +159,7 @@ class _Convolutions:
         """How many earlier steps' samples a step depends on."""
 
     def __call__(self, x: Tensor) -> Tensor:
-        """[samples, 1] to [steps, width]. Each piece is run with all that it depends on, so none shows."""
+        """[samples, 1] to [steps, width]. Pieces overlap by their reach, so the split changes nothing."""
         pieces = []
         for start in range(0, -(-len(x) // self._step), _STEPS_AT_ONCE):
             context = min(start, self._context)

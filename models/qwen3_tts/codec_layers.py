@@ -9,8 +9,8 @@ from torch import Tensor
 from omnihal.models.qwen3_tts.codec_reading import exact
 from omnihal.platforms.ops.convolution import History, Snake
 from omnihal.platforms.ops.table import OpTable
-from omnihal.runtime.linear import ColumnLinear, RowLinear
-from omnihal.runtime.weights import Weights
+from omnihal.runtime.layers.linear import ColumnLinear, RowLinear
+from omnihal.runtime.loading.weights import Weights
 
 State = tuple[Tensor, Tensor]
 """Every layer's history in one row a stream, [streams, size]: before this chunk, and after it."""

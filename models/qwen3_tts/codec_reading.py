@@ -1,12 +1,12 @@
-"""What the codec's two halves read alike from a checkpoint."""
+"""Reads the weights and sizes that the codec's encoder and decoder store in the same way."""
 
 import math
 
 import torch
 from torch import Tensor
 
-from omnihal.runtime.config import Config
-from omnihal.runtime.weights import Weights
+from omnihal.runtime.loading.config import Config
+from omnihal.runtime.loading.weights import Weights
 
 MOST_CODEBOOKS = 256
 _MOST_SAMPLES_PER_STEP = 2**14
@@ -25,7 +25,7 @@ def read_entries(codebook: Weights, sums: str, size: int, width: int) -> Tensor:
 
 
 def read_rates(config: Config, key: str) -> tuple[int, ...]:
-    """By how much each of a row of layers changes the rate."""
+    """The factor by which each of several layers changes the sample rate."""
     rates = config.integers(key)
     if len(rates) > 16 or not 0 < math.prod(rates) <= _MOST_SAMPLES_PER_STEP:
         config.refuse(key, f"which are not up to 16 rates with a product from 1 to {_MOST_SAMPLES_PER_STEP}")

@@ -4,7 +4,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from omnihal.models.qwen3_tts.codec_reading import exact
-from omnihal.runtime.weights import Weights
+from omnihal.runtime.loading.weights import Weights
 
 
 class UnpaddedConv:

@@ -6,9 +6,9 @@ from torch import Tensor
 from omnihal.models.transformer import Transformer, TransformerConfig
 from omnihal.platforms.ops.paged_batch import PagedBatch, Rope
 from omnihal.platforms.ops.table import OpTable
-from omnihal.runtime.linear import ColumnLinear
-from omnihal.runtime.sampler import Sampler
-from omnihal.runtime.weights import Weights
+from omnihal.runtime.layers.linear import ColumnLinear
+from omnihal.runtime.layers.sampler import Sampler
+from omnihal.runtime.loading.weights import Weights
 
 PREDICTOR_SAMPLER = 1
 
@@ -30,16 +30,17 @@ class CodePredictor:
         self.narrow = None
         if talker_width != config.width:
             self.narrow = ColumnLinear(
-                weights, ops, talker_width, {"small_to_mtp_projection": config.width}, bias=True
+                weights.unquantised, ops, talker_width, {"small_to_mtp_projection": config.width}, bias=True
             )
         self.stack = Transformer(config, weights / "model", ops)
         self.heads = [
-            ColumnLinear(weights / "lm_head", ops, config.width, {str(index): codebook_size})
+            ColumnLinear(weights.unquantised / "lm_head", ops, config.width, {str(index): codebook_size})
             for index in range(codebooks - 1)
         ]
         page_size = ops.page_size(self.stack.attention.spec())
         pages = -(-codebooks // page_size)
         self._caches = self.stack.attention.allocate(max_batch * pages, page_size)
+        self._reads_whole_pages, self._pages = ops.reads_whole_pages(page_size), pages
         table = torch.arange(max_batch * pages, device="cpu").view(max_batch, pages)
         spans = [range(2), *(range(position, position + 1) for position in range(2, codebooks))]
         self._passes = [self._plan(span, table, page_size, weights.device) for span in spans]
@@ -57,6 +58,9 @@ class CodePredictor:
     def __call__(self, hidden: Tensor, first_code: Tensor, sampler: Sampler) -> Tensor:
         """Whole frames [batch, codebooks], from the talker's normalised hidden state and its code."""
         size, codes = len(hidden), [first_code]
+        if self._reads_whole_pages:  # The kernel reads unwritten values, where an earlier frame may have NaN.
+            for cache in self._caches:
+                cache.values[: size * self._pages].zero_()
         for index, (head, (rope, batch)) in enumerate(zip(self.heads, self._passes, strict=True)):
             x = self._ops.embed(self._tables[index : index + 1], codes[-1][:, None])
             if index == 0:
@@ -71,5 +75,5 @@ class CodePredictor:
                 ),
             )
             last = x.view(size, -1, x.shape[1])[:, -1].contiguous()
-            codes.append(sampler.draw(head(last, self.stack.norm), index + 1, PREDICTOR_SAMPLER))
+            codes.append(sampler.sample(head(last, self.stack.norm), index + 1, PREDICTOR_SAMPLER))
         return torch.stack(codes, 1)

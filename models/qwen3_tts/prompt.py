@@ -1,4 +1,4 @@
-"""Lays a request out as the talker's rows: each a text id, with or without codes."""
+"""Lays a request out as the talker's tokens: each a text id, with or without codes."""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
@@ -8,9 +8,11 @@ from numpy.typing import NDArray
 
 from omnihal.models.qwen3_tts.talker import TalkerConfig
 from omnihal.models.tokenizer import Tokenizer
-from omnihal.runtime.config import Config
 from omnihal.runtime.errors import CheckpointError
-from omnihal.runtime.rows import Ints, Rows
+from omnihal.runtime.loading.config import Config
+from omnihal.runtime.tokens import Ints, Tokens
+
+RELEASED_VOICES = ("serena", "vivian", "uncle_fu", "ryan", "aiden", "ono_anna", "sohee", "eric", "dylan")
 
 _NO_CODE = -1
 
@@ -20,14 +22,14 @@ class Voicing:
     """All of a prompt but its text."""
 
     opening: Ints
-    """The rows for the instructions, the language and the voice."""
+    """The tokens for the instructions, the language and the voice."""
     vectors: Mapping[int, NDArray[np.float32]]
     text_first: bool
     ref_text: tuple[int, ...]
     ref_codes: Ints | None
 
     @property
-    def code_rows(self) -> int:
+    def code_tokens(self) -> int:
         return 1 + (0 if self.ref_codes is None else len(self.ref_codes))
 
 
@@ -53,7 +55,9 @@ class PromptLayout:
             tag: section.integer(f"codec_{tag}_id", low=0, below=talker.vocabulary)
             for tag in ("pad", "bos", "think", "nothink", "think_bos", "think_eos")
         }
-        self.voices, self._languages = names("spk_id"), names("codec_language_id")
+        voices, self._languages = names("spk_id"), names("codec_language_id")
+        self.voices = {name: voices[name] for name in (*RELEASED_VOICES, *sorted(voices)) if name in voices}
+        """The released voices, then others by name, in any order of the config. The first is the default."""
         dialects = section.section("spk_is_dialect", optional=True)
         self._dialects = {voice.lower(): str(name).lower() for voice, name in dialects.values.items() if name}
         if not set(self._dialects.values()) <= set(self._languages):
@@ -87,37 +91,37 @@ class PromptLayout:
         if voice is not None:
             pairs.append((self.pad, self.voices[name] if name else _NO_CODE))
         pairs.append((self._begin, self._tags["pad"]))
-        opening = self._blank_rows(len(pairs))
+        opening = self._blank_tokens(len(pairs))
         opening[:, :2] = pairs
         return Voicing(opening, vectors, text_first, tuple(self.encode(ref_text)), ref_codes)
 
-    def rows(self, voicing: Voicing, text: Sequence[int]) -> tuple[Rows, list[int]]:
-        """The prompt, and the text ids that go with the frames after it.
+    def tokens(self, voicing: Voicing, text: Sequence[int]) -> tuple[Tokens, list[int]]:
+        """The prompt, and the text tokens that are streamed in after it, one with each frame.
 
         With `text_first` the prompt holds all the text. Otherwise the text runs alongside the codes.
         """
-        queue, spoken = [*voicing.ref_text, *text], self._blank_rows(voicing.code_rows)
+        queue, spoken = [*voicing.ref_text, *text], self._blank_tokens(voicing.code_tokens)
         spoken[:, 0], spoken[0, 1] = self.pad, self._tags["bos"]
         if voicing.ref_codes is not None:
             spoken[1:, 1:] = voicing.ref_codes
-        read = self._blank_rows(len(queue) * voicing.text_first)
+        read = self._blank_tokens(len(queue) * voicing.text_first)
         if voicing.text_first:
             read[:, 0], read[:, 1], queue = queue, self._tags["pad"], []
         else:
             spoken[: len(queue), 0], queue = queue[: len(spoken)], queue[len(spoken) :]
-        rows = Rows.causal(np.concatenate([voicing.opening, read, spoken]))
-        return replace(rows, vectors=voicing.vectors), queue
+        prompt = Tokens.causal(np.concatenate([voicing.opening, read, spoken]))
+        return replace(prompt, vectors=voicing.vectors), queue
 
     def length(self, voicing: Voicing, text: int) -> int:
-        """Of what `rows` gives for this many text ids, prompt and cues together."""
-        text, codes = text + len(voicing.ref_text), voicing.code_rows
+        """The prompt and the streamed text tokens together, for a text of this many ids."""
+        text, codes = text + len(voicing.ref_text), voicing.code_tokens
         return len(voicing.opening) + (text + codes if voicing.text_first else max(text, codes))
 
     def text_in_prompt(self, voicing: Voicing) -> int:
         """How many of the text's ids the prompt takes, where the text runs alongside the codes."""
-        return voicing.code_rows - len(voicing.ref_text)
+        return voicing.code_tokens - len(voicing.ref_text)
 
-    def _blank_rows(self, count: int) -> Ints:
+    def _blank_tokens(self, count: int) -> Ints:
         return np.full((count, 1 + self._codebooks), _NO_CODE, np.int64)
 
     def _language_tags(self, voice: str, language: str) -> Sequence[int]:

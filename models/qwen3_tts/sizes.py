@@ -2,6 +2,8 @@
 
 from typing import Any
 
+from omnihal.models.qwen3_tts.prompt import RELEASED_VOICES
+
 _Files = dict[str, dict[str, Any]]
 _CODEC = "speech_tokenizer/config.json"
 
@@ -26,12 +28,11 @@ def _files(
     tags = ("pad", "bos", "eos_token", "think", "nothink", "think_bos", "think_eos")
     marks = ("tts_pad", "tts_bos", "tts_eos", "im_start", "im_end", "assistant")
     languages = "chinese english german italian portuguese spanish japanese korean french russian"
-    voices = "serena vivian uncle_fu ryan aiden ono_anna sohee eric dylan"
     talker = {
         **talker,
         **{f"codec_{tag}_id": id for id, tag in enumerate(tags, codes)},
         "codec_language_id": {name: id for id, name in enumerate(languages.split(), codes + 16)},
-        "spk_id": {name: id for id, name in enumerate(voices.split(), codes + 32)},
+        "spk_id": {name: id for id, name in enumerate(RELEASED_VOICES, codes + 32)},
         "code_predictor_config": {**predictor, "vocab_size": codes},
         "num_code_groups": 16,
         "vocab_size": codes + 1024,

@@ -8,8 +8,8 @@ from torch import Tensor
 
 from omnihal.models.qwen3_tts import mel
 from omnihal.models.qwen3_tts.encoder_layers import UnpaddedConv
-from omnihal.runtime.config import Config
-from omnihal.runtime.weights import Weights
+from omnihal.runtime.loading.config import Config
+from omnihal.runtime.loading.weights import Weights
 
 
 @dataclass(frozen=True)

@@ -10,13 +10,13 @@ from torch import Tensor
 from omnihal.models.qwen3_tts.codec_reading import MOST_CODEBOOKS
 from omnihal.models.qwen3_tts.predictor import CodePredictor
 from omnihal.models.transformer import Transformer, TransformerConfig
-from omnihal.platforms.ops.paged_batch import KVCache, PagedBatch
+from omnihal.platforms.ops.paged_batch import KVCache, PackedBatch, PagedBatch
 from omnihal.platforms.ops.table import OpTable
-from omnihal.runtime.config import Config
-from omnihal.runtime.linear import ColumnLinear, RowLinear
-from omnihal.runtime.pipeline import StepShape
-from omnihal.runtime.sampler import Sampler
-from omnihal.runtime.weights import Weights
+from omnihal.runtime.layers.linear import ColumnLinear, RowLinear
+from omnihal.runtime.layers.pipeline import StepShape
+from omnihal.runtime.layers.sampler import Sampler
+from omnihal.runtime.loading.config import Config
+from omnihal.runtime.loading.weights import Weights
 
 
 @dataclass(frozen=True)
@@ -48,9 +48,15 @@ class TalkerConfig:
 
     @property
     def weights_per_frame(self) -> int:
+        passes = self.codebooks - 1
+        return self.stack.weight_count + passes * self.predictor.weight_count + self.head_weights
+
+    @property
+    def head_weights(self) -> int:
+        """Of a frame's heads, and of the projection into the predictor."""
         width, narrow = self.stack.width, self.predictor.width
-        each_pass = self.predictor.weight_count + narrow * (self.codebook_size + (width != narrow) * width)
-        return self.stack.weight_count + width * self.vocabulary + (self.codebooks - 1) * each_pass
+        each_pass = narrow * (self.codebook_size + (width != narrow) * width)
+        return width * self.vocabulary + (self.codebooks - 1) * each_pass
 
 
 class Talker:
@@ -63,12 +69,12 @@ class Talker:
         self._ops = ops
         text_table = weights.take("model.text_embedding.weight", config.text_vocabulary, text_width)
         self.text_table = text_table[None]
-        projection = weights / "text_projection"
+        projection = weights.unquantised / "text_projection"
         self.text_in = ColumnLinear(projection, ops, text_width, {"linear_fc1": text_width}, bias=True)
         self.text_out = RowLinear(projection / "linear_fc2", ops, text_width, width, bias=True)
         self.code_tables = _code_tables(config, weights)
         self.stack = Transformer(config.stack, weights / "model", ops)
-        self.head = ColumnLinear(weights, ops, width, {"codec_head": config.vocabulary})
+        self.head = ColumnLinear(weights.unquantised, ops, width, {"codec_head": config.vocabulary})
         self.predictor = CodePredictor(
             config.predictor,
             weights / "code_predictor",
@@ -82,20 +88,27 @@ class Talker:
         self._allowed = allowed.to(weights.device)  # Without the stop, and with it.
         self.attention = self.stack.attention
         self.shape = StepShape(
-            width, config.vocabulary, config.codebooks, cue_width=1, samplers=2, vectors=int(clones)
+            width, config.vocabulary, config.codebooks, streamed_width=1, samplers=2, vectors=int(clones)
         )
 
     def embed(self, rows: Tensor) -> Tensor:
         text = F.silu(self.text_in(self._ops.embed(self.text_table, rows[:, :1])))
         return self.text_out(text, residual=self._ops.embed(self.code_tables, rows[:, 1:]))
 
-    def forward(self, x: Tensor, positions: Tensor, caches: Sequence[KVCache], batch: PagedBatch) -> Tensor:
-        return self.stack(x, self.stack.rotary(positions), caches, batch)
+    def forward(
+        self,
+        x: Tensor,
+        positions: Tensor,
+        caches: Sequence[KVCache],
+        batch: PagedBatch | PackedBatch,
+        rows: Tensor | None = None,
+    ) -> Tensor:
+        return self.stack(x, self.stack.rotary(positions), caches, batch, rows)
 
     def choose(self, hidden: Tensor, sampler: Sampler) -> Tensor:
         allowed = self._allowed.index_select(0, sampler.may_stop)
         hidden = self.normalise(hidden)
-        return self.predictor(hidden, sampler.draw(self.head(hidden), allowed=allowed), sampler)
+        return self.predictor(hidden, sampler.sample(self.head(hidden), allowed=allowed), sampler)
 
     def normalise(self, hidden: Tensor) -> Tensor:
         return self._ops.rms_norm(hidden, self.stack.norm)

@@ -10,9 +10,9 @@ from torch import Tensor
 from omnihal.models.qwen3_tts import mel
 from omnihal.models.qwen3_tts.codec_encoder import CodecEncoder, CodecEncoderConfig
 from omnihal.models.qwen3_tts.speaker_encoder import SpeakerEncoder, SpeakerEncoderConfig
-from omnihal.runtime.config import Config
 from omnihal.runtime.errors import InvalidRequest
-from omnihal.runtime.weights import Weights
+from omnihal.runtime.loading.config import Config
+from omnihal.runtime.loading.weights import Weights
 
 
 @dataclass(frozen=True)
@@ -41,6 +41,10 @@ class VoiceEncoderConfig:
     def width(self) -> int:
         """Of the embedding."""
         return self.speaker.width
+
+    @property
+    def codebooks(self) -> int:
+        return self.codec.codebooks
 
     def frames(self, samples: int) -> int:
         return -(-samples // self.codec.samples_per_frame)

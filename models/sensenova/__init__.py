@@ -1,9 +1,7 @@
-"""SenseNova-U1 and U1.5: one model that reads images, writes text and draws."""
+"""SenseNova-U1, U1.5 and U1.6: one model that reads images, writes text and draws."""
 
-from omnihal.models.sensenova.blueprint import MODEL_TYPE
-from omnihal.models.sensenova.front_end import ImageFrontEnd
-from omnihal.models.sensenova.inputs import MOST_IMAGES, SharedPhoto
-from omnihal.models.sensenova.options import ImageOptions
+from omnihal.models.sensenova.config import MODEL_TYPE
+from omnihal.models.sensenova.processor import ImageProcessor
 from omnihal.models.sensenova.sizes import SIZES
 
-__all__ = ["MODEL_TYPE", "MOST_IMAGES", "SIZES", "ImageFrontEnd", "ImageOptions", "SharedPhoto"]
+__all__ = ["MODEL_TYPE", "SIZES", "ImageProcessor"]

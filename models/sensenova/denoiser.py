@@ -1,4 +1,4 @@
-"""The generation branch: from a noisy image and a prefix, the clean image."""
+"""The branch of the model that draws: it predicts the clean image from a noisy one and a prefix."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
@@ -14,9 +14,9 @@ from omnihal.models.sensenova.vision import Dense, Vision, VisionConfig
 from omnihal.models.transformer import Transformer, TransformerConfig
 from omnihal.platforms.ops.paged_batch import KVCache, PagedBatch
 from omnihal.platforms.ops.table import OpTable
-from omnihal.runtime.pipeline import StepShape
-from omnihal.runtime.refinement import Pass
-from omnihal.runtime.weights import Weights
+from omnihal.runtime.diffusion_request import DenoisingStep
+from omnihal.runtime.layers.pipeline import StepShape
+from omnihal.runtime.loading.weights import Weights
 
 _WAVES = 256
 _LEAST_TIME_LEFT = 0.02  # The official calls use this, and never the config's t_eps.
@@ -56,7 +56,7 @@ class _NumberEmbedding:
 
 class Denoiser:
     most_branches = 3
-    example: tuple[tuple[int, ...], Pass]
+    example: tuple[tuple[int, ...], DenoisingStep]
 
     def __init__(self, config: DenoiserConfig, weights: Weights, ops: OpTable) -> None:
         hidden, own = config.stack.width, weights / "fm_modules"
@@ -72,7 +72,7 @@ class Denoiser:
         self.shape = StepShape(hidden, vocabulary=0, axes=3)
         mlp = 3 * config.stack.mlp_width // weights.shards.size  # Its gate, its input and their product.
         self.row_bytes = (2 * hidden + mlp) * weights.dtype.itemsize + 2 * 3 * self._side**2 * 4
-        self.example = (3, self._side, self._side), Pass((0,), StepSettings(0, 1, 1), preview=True)
+        self.example = (3, self._side, self._side), DenoisingStep((0,), StepSettings(0, 1, 1), preview=True)
 
     def embed(self, sample: Tensor, settings: StepSettings) -> Tensor:
         state = self.time(settings.time)

@@ -41,7 +41,7 @@ def times(steps: int, shift: float) -> list[float]:
 
 
 def guide(velocities: Tensor, weights: tuple[float, ...], norm: str, side: int) -> Tensor:
-    """Mixes velocities [prefixes, 3, height, width]. One row of the model covers `side` pixels each way."""
+    """Mixes velocities [prefixes, 3, height, width]. One token covers `side` pixels each way."""
     prompted, *others = (velocities[index] for index in range(len(weights)))
     if norm == "cfg_zero_star":
         (blank,) = others

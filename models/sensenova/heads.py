@@ -1,11 +1,11 @@
-"""Rows to pixels. A head takes hidden states [rows, columns, hidden], and gives [height, width, 3]."""
+"""Tokens to pixels. A head takes hidden states [rows, columns, hidden], and gives [height, width, 3]."""
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
 from omnihal.models.sensenova.vision import Dense
-from omnihal.runtime.weights import Weights
+from omnihal.runtime.loading.weights import Weights
 
 PIXEL_HEAD_PATCH = 16
 """Its three shuffles enlarge by 2, 2 and 8."""

@@ -2,7 +2,6 @@
 
 import hashlib
 import math
-import threading
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
@@ -11,11 +10,10 @@ import numpy as np
 from numpy.typing import NDArray
 from PIL import Image
 
-from omnihal.models.photos import OpenPhoto
+from omnihal.models.photos import MOST_IMAGES, OpenPhoto, SharedPhoto
 from omnihal.runtime.errors import InvalidRequest
-from omnihal.runtime.rows import Ints
+from omnihal.runtime.tokens import Ints
 
-MOST_IMAGES = 16
 MOST_GIVEN_PIXELS = 1_000_000_000
 """Of a request's photos together, as they come."""
 LARGEST_INPUT = 2048**2
@@ -31,7 +29,7 @@ class Input:
     pixels: NDArray[np.uint8]
     """[height, width, 3]"""
     keys: Ints
-    """[rows, columns]: a hash of the pixels, drawn out to a number for each of the model's rows."""
+    """[rows, columns]: each token's key in the prefix cache, from a hash of all the pixels."""
     given_size: tuple[int, int]
 
 
@@ -52,14 +50,6 @@ def fit(size: tuple[int, int], step: int, least: int, most: int) -> tuple[int, i
         grow = math.sqrt(least / (size[0] * size[1]))
         width, height = (math.ceil(side * grow / step) * step for side in size)
     return width, height
-
-
-class SharedPhoto:
-    """A photo that several requests hold, and only the first decodes."""
-
-    def __init__(self, source: object) -> None:
-        self.source, self.lock = source, threading.Lock()
-        self.inputs: dict[_Sizing, Input] = {}
 
 
 def read_inputs(sources: Sequence[object], step: int, least: int, enlarge: bool = False) -> list[Input]:

@@ -2,9 +2,9 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any, TypedDict
+from typing import Any
 
-from omnihal.models.photos import Photo
+from omnihal.models.protocols.image import ImageOptions
 from omnihal.models.sampling import read_seed
 from omnihal.models.sensenova.guidance import NORMS, Guidance, times
 from omnihal.models.sensenova.inputs import fit
@@ -14,21 +14,6 @@ from omnihal.runtime.errors import InvalidRequest
 
 LONGEST_SIDE, MOST_PIXELS = 8192, 4096**2
 MOST_STEPS = 1000
-
-
-class ImageOptions(TypedDict, total=False):
-    images: Photo | Sequence[Photo] | None
-    size: tuple[int, int] | None
-    steps: int | None
-    cfg_scale: float | None
-    img_cfg_scale: float | None
-    cfg_norm: str | None
-    cfg_interval: tuple[float, float] | None
-    timestep_shift: float | None
-    think: bool | None
-    seed: int | None
-    resize_inputs: bool | None
-    previews: int | None
 
 
 _DEFAULTS: Mapping[str, Any] = {
@@ -45,7 +30,7 @@ _DEFAULTS: Mapping[str, Any] = {
 
 
 @dataclass(frozen=True)
-class Order:
+class CheckedOptions:
     """The options, checked and with their defaults."""
 
     photos: Sequence[object]
@@ -60,11 +45,11 @@ class Order:
     seed: int
 
 
-def read_order(options: ImageOptions, size_step: int) -> Order:
+def read_options(options: ImageOptions, size_step: int) -> CheckedOptions:
     checks.known_options(options, ImageOptions)
     given = {**_DEFAULTS, **{name: value for name, value in options.items() if value is not None}}
     photos, steps = listed(given.get("images")), checks.integer("steps", given["steps"], 1, MOST_STEPS)
-    return Order(
+    return CheckedOptions(
         photos,
         checks.flag("resize_inputs", given["resize_inputs"]),
         _size(given.get("size"), size_step),

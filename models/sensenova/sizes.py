@@ -26,12 +26,10 @@ def _files(
     return {"config.json": config}
 
 
+_RELEASED = (42, (4096, 12_288, 1024), (32, 8, 128), 151_936)
 SIZES = {
-    "sensenova/SenseNova-U1.5-8B-MoT": _files(
-        42, (4096, 12_288, 1024), (32, 8, 128), 151_936, pixel_head=True
-    ),
-    "sensenova/SenseNova-U1-8B-MoT": _files(
-        42, (4096, 12_288, 1024), (32, 8, 128), 151_936, pixel_head=False
-    ),
+    "sensenova/SenseNova-U1.6-8B-MoT": _files(*_RELEASED, pixel_head=True),
+    "sensenova/SenseNova-U1.5-8B-MoT": _files(*_RELEASED, pixel_head=True),
+    "sensenova/SenseNova-U1-8B-MoT": _files(*_RELEASED, pixel_head=False),
     "tiny-image": _files(2, (64, 96, 32), (4, 2, 32), 512, pixel_head=True),
 }

@@ -1,4 +1,4 @@
-"""Pixels to rows, with no attention. Each convolution is a matrix product: its windows do not overlap."""
+"""Pixels to tokens, with no attention. Each convolution is a matrix product: no windows overlap."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -8,8 +8,8 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from omnihal.models.rotary import rotary_frequencies
-from omnihal.runtime.config import Config
-from omnihal.runtime.weights import Weights
+from omnihal.runtime.loading.config import Config
+from omnihal.runtime.loading.weights import Weights
 
 _MEAN, _DEVIATION = (0.485, 0.456, 0.406), (0.229, 0.224, 0.225)  # ImageNet's.
 
@@ -31,7 +31,7 @@ class VisionConfig:
 
     @property
     def side(self) -> int:
-        """Of the square of pixels that one row covers."""
+        """Of the square of pixels that one token covers."""
         return 2 * self.patch
 
 
@@ -67,7 +67,7 @@ class Vision:
         return self((pixels.float() / 255 - self._mean) / self._deviation)
 
     def __call__(self, image: Tensor) -> Tensor:
-        """[rows, hidden], row by row, from float32 [height, width, 3]."""
+        """[tokens, hidden], in reading order, from float32 [height, width, 3]."""
         features = F.gelu(self.patches(_squares(image.to(self._dtype), self._patch)))
         return self.merge(_squares(self._rotate(features.float()).to(self._dtype), 2)).flatten(0, 1)
 

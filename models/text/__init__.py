@@ -1,8 +1,7 @@
-"""Text decoders: Llama, Qwen2 and Qwen3."""
+"""Text decoders: Llama, Mistral, Qwen2, Qwen3 and Qwen3-MoE."""
 
 from omnihal.models.text.decoder import MODEL_TYPES
-from omnihal.models.text.front_end import TextFrontEnd, TextOptions
-from omnihal.models.text.messages import MOST_MESSAGES, Prompt
+from omnihal.models.text.processor import TextProcessor
 from omnihal.models.text.sizes import SIZES
 
-__all__ = ["MODEL_TYPES", "MOST_MESSAGES", "SIZES", "Prompt", "TextFrontEnd", "TextOptions"]
+__all__ = ["MODEL_TYPES", "SIZES", "TextProcessor"]

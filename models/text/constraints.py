@@ -1,43 +1,73 @@
-"""Checks a caller's JSON schema or regex, and turns it into a grammar."""
+"""Checks a caller's JSON schema, regex or grammar, and turns it into llguidance's grammar."""
 
-import io
-import json
+import math
 import re
 from collections.abc import Mapping
 from typing import Any
 
+from omnihal.models.protocols.text import CONSTRAINTS
+from omnihal.models.text.json_values import json_object
 from omnihal.runtime import checks
 from omnihal.runtime.errors import InvalidRequest
-from omnihal.runtime.grammars import json_grammar, regex_grammar
+from omnihal.runtime.stages.autoregressive.grammars import custom_grammar, json_grammar, regex_grammar
 
 LONGEST_REGEX = 32_768
 MOST_OPERATORS = 1000
 """Groups and repetitions in one pattern. A run of optional parts costs its square, even in mid-reply."""
-LONGEST_SCHEMA = 262_144
-"""Characters of JSON."""
-DEEPEST_SCHEMA = 64
 MOST_PROPERTIES = 5000
 """Different names. Any may end up in one object, which llguidance compiles by recursion, in square time."""
 MOST_PATTERNS = 100
 """Of `patternProperties`. llguidance compares each with every other."""
 DEEPEST_REFERENCES = 1000
 """llguidance follows references by recursion, and overflows the stack at about twice this depth."""
+_LARGEST_EXACT = 2**53
+"""llguidance reads a schema's numbers as float64, which holds every integer up to this one."""
+_BOUNDS = {
+    "minimum": math.inf,
+    "exclusiveMinimum": math.inf,
+    "maximum": -math.inf,
+    "exclusiveMaximum": -math.inf,
+}
+"""By keyword, the direction in which that bound allows less."""
+_KEYWORDS = """
+    type enum const $ref allOf anyOf oneOf not if properties patternProperties additionalProperties required
+    propertyNames minProperties maxProperties dependentRequired dependentSchemas items prefixItems contains
+    minItems maxItems uniqueItems pattern format minLength maxLength multipleOf minimum maximum
+    exclusiveMinimum exclusiveMaximum
+"""
+_ANNOTATIONS = "$schema $id $comment $defs definitions title description default examples x-guidance"
 
 
-def read_grammar(json_schema: object, regex: object) -> str | None:
-    if json_schema is not None and regex is not None:
-        raise InvalidRequest("give json_schema or regex, not both")
+def read_grammar(
+    json_schema: object, regex: object, grammar: object = None, cache_salt: bytes = b""
+) -> str | None:
+    given = [
+        name
+        for name, value in zip(CONSTRAINTS, (json_schema, regex, grammar), strict=True)
+        if value is not None
+    ]
+    if len(given) > 1:
+        raise InvalidRequest(f"give {given[0]} or {given[1]}, not both")
     if regex is not None:
-        regex = checks.text("regex", regex)
-        if not 0 < len(regex) <= LONGEST_REGEX:
-            raise InvalidRequest(f"regex must have 1 to {LONGEST_REGEX} characters, not {len(regex)}")
-        _check_pattern("regex", regex)
-        return regex_grammar(regex)
-    if json_schema is None:
-        return None
-    schema = _document(json_schema)
+        return regex_grammar(_read_pattern("regex", regex), cache_salt)
+    if grammar is not None:
+        return custom_grammar(_read_pattern("grammar", grammar), cache_salt)
+    return None if json_schema is None else json_grammar(read_schema(json_schema), cache_salt)
+
+
+def read_schema(given: object) -> dict[str, Any]:
+    """A checked copy."""
+    schema = _unwrapped(_document(given))
     _check_shape(schema)
-    return json_grammar(schema)
+    return schema
+
+
+def _read_pattern(name: str, given: object) -> str:
+    pattern = checks.text(name, given)
+    if not 0 < len(pattern) <= LONGEST_REGEX:
+        raise InvalidRequest(f"{name} must have 1 to {LONGEST_REGEX} characters, not {len(pattern)}")
+    _check_pattern(name, pattern)
+    return pattern
 
 
 def _check_pattern(name: str, pattern: str) -> None:
@@ -46,12 +76,41 @@ def _check_pattern(name: str, pattern: str) -> None:
         raise InvalidRequest(f"{name} has {count} groups and repetitions; use at most {MOST_OPERATORS}")
 
 
-def _check_constants(schema: dict[str, Any]) -> None:
-    """llguidance reads a number as a float64, and would write the one that it rounds to."""
-    listed = schema.get("enum")
-    for value in [schema.get("const"), *(listed if isinstance(listed, list) else ())]:
-        if isinstance(value, int) and abs(value) > 2**53:
+def _unwrapped(document: dict[str, Any]) -> dict[str, Any]:
+    """The schema inside OpenAI's wrappers. llguidance ignores keys that it does not know."""
+    if document.get("type") == "json_schema":
+        inner = document.get("json_schema")
+        document = inner if isinstance(inner, dict) else {k: v for k, v in document.items() if k != "type"}
+    while document.keys().isdisjoint(_KEYWORDS.split()):
+        if isinstance(document.get("schema"), dict):
+            document = document["schema"]
+        elif unknown := [key for key in document if key not in _ANNOTATIONS.split()]:
+            raise InvalidRequest(
+                f"json_schema has the key {checks.shown(unknown[0])} and no keyword of JSON Schema, so it "
+                'would allow any JSON; write it as {"type": "object", "properties": {...}}'
+            )
+        else:
+            break
+    return document
+
+
+def _check_constants(values: list[Any]) -> None:
+    """llguidance would write the float64 that a large integer rounds to."""
+    while values:
+        if isinstance(value := values.pop(), dict | list):
+            values += value.values() if isinstance(value, dict) else value
+        elif isinstance(value, int) and abs(value) > _LARGEST_EXACT:
             raise InvalidRequest("json_schema has a const or enum integer beyond 2**53; make it a string")
+
+
+def _round_bounds_inwards(schema: dict[str, Any]) -> None:
+    """Rounded to the nearest float64, a large bound could let through an integer that is outside it."""
+    for keyword, inwards in _BOUNDS.items():
+        if not isinstance(bound := schema.get(keyword), int) or not _LARGEST_EXACT <= abs(bound) < 2**1023:
+            continue
+        # llguidance cannot negate the least int64, which is a common bound.
+        if keyword.startswith("exclusive") or float(bound) != bound or bound == -(2**63):
+            schema[keyword] = int(math.nextafter(float(bound), inwards))
 
 
 def _document(given: Any) -> dict[str, Any]:
@@ -63,36 +122,7 @@ def _document(given: Any) -> dict[str, Any]:
     if not isinstance(given, str | Mapping):
         kinds = "a dict, a string of JSON, or a class with model_json_schema"
         raise InvalidRequest(f"json_schema must be {kinds}, not {type(given).__name__}")
-    try:
-        text = given if isinstance(given, str) else _compact(dict(given))
-        schema = json.loads(text) if len(text) <= LONGEST_SCHEMA else None
-        _compact(schema).encode()  # NaN and lone surrogates parse, and fail here.
-    except RecursionError:
-        raise _too_deep() from None
-    except (TypeError, ValueError) as error:
-        raise InvalidRequest(f"json_schema is not valid JSON: {error}") from None
-    if len(text) > LONGEST_SCHEMA:
-        raise InvalidRequest(f"json_schema has too many characters; give at most {LONGEST_SCHEMA}")
-    if not isinstance(schema, dict):
-        raise InvalidRequest("json_schema must be a JSON object; {} allows any JSON")
-    return schema
-
-
-def _compact(document: object) -> str:
-    """It stops once past the limit: a small dict whose parts are shared can spell out to any length."""
-    text, encoder = (
-        io.StringIO(),
-        json.JSONEncoder(ensure_ascii=False, allow_nan=False, separators=(",", ":")),
-    )
-    for piece in encoder.iterencode(document):
-        text.write(piece)
-        if text.tell() > LONGEST_SCHEMA:
-            break
-    return text.getvalue()
-
-
-def _too_deep() -> InvalidRequest:
-    return InvalidRequest(f"json_schema nests more than {DEEPEST_SCHEMA} levels; flatten it")
+    return json_object("json_schema", given)
 
 
 def _check_shape(schema: dict[str, Any]) -> None:
@@ -104,10 +134,9 @@ def _check_shape(schema: dict[str, Any]) -> None:
     def visit(value: object, depth: int, base: int, scope: int) -> None:
         if not isinstance(value, dict | list):
             return
-        if depth > DEEPEST_SCHEMA:
-            raise _too_deep()
         if isinstance(value, dict):
-            _check_constants(value)
+            _check_constants([value.get("const"), value.get("enum")])
+            _round_bounds_inwards(value)
             for listed in (value.get("properties"), value.get("required")):
                 if isinstance(listed, dict | list):
                     names.update(name for name in listed if isinstance(name, str))

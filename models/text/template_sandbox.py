@@ -1,8 +1,11 @@
-"""A confined script. It renders a checkpoint's chat template in jinja's sandbox, as transformers would."""
+"""Renders a checkpoint's chat template in jinja's sandbox, as transformers would."""
 
+import io
+import itertools
 import json
+from collections.abc import Iterator, Mapping
+from contextvars import ContextVar
 from datetime import datetime
-from functools import lru_cache
 from typing import Any, NoReturn
 
 from jinja2 import Template, nodes
@@ -10,9 +13,28 @@ from jinja2.ext import Extension, loopcontrols
 from jinja2.parser import Parser
 from jinja2.sandbox import ImmutableSandboxedEnvironment
 
+from omnihal.runtime.errors import InvalidRequest
 
-class _Refusal(Exception):
-    pass
+MOST_LOOKUPS = 1_000_000
+"""Of fields and items, in one rendering. A template that goes through the whole chat for each message would
+otherwise let a long chat take minutes."""
+
+_lookups: ContextVar[Iterator[int] | None] = ContextVar("lookups", default=None)
+
+
+class _Sandbox(ImmutableSandboxedEnvironment):
+    def getattr(self, obj: Any, attribute: str) -> Any:
+        _count_lookup()
+        return super().getattr(obj, attribute)
+
+    def getitem(self, obj: Any, argument: Any) -> Any:
+        _count_lookup()
+        return super().getitem(obj, argument)
+
+
+def _count_lookup() -> None:
+    if (lookups := _lookups.get()) and next(lookups) > MOST_LOOKUPS:
+        raise InvalidRequest("the model's chat template takes too long over these messages; send fewer")
 
 
 class _GenerationTag(Extension):
@@ -26,27 +48,28 @@ class _GenerationTag(Extension):
 
 
 def _refuse(message: str) -> NoReturn:
-    raise _Refusal(message)
+    raise InvalidRequest(f"the model's chat template refuses these messages: {message!s:.300}")
 
 
 def _to_json(value: object, indent: int | None = None, **options: Any) -> str:
     return json.dumps(value, indent=indent, **{"ensure_ascii": False, **options})  # jinja's own escapes HTML.
 
 
-@lru_cache(maxsize=1)
-def _compiled(source: str) -> Template:
-    environment = ImmutableSandboxedEnvironment(
-        trim_blocks=True, lstrip_blocks=True, extensions=[loopcontrols, _GenerationTag]
-    )
-    environment.filters["tojson"] = _to_json
+def compile_template(source: str) -> Template:
+    sandbox = _Sandbox(trim_blocks=True, lstrip_blocks=True, extensions=[loopcontrols, _GenerationTag])
+    sandbox.filters["tojson"] = _to_json
     functions = {"raise_exception": _refuse, "strftime_now": lambda form: datetime.now().strftime(form)}
-    return environment.from_string(source, functions)
+    return sandbox.from_string(source, functions)
 
 
-def answer(source: str, variables: dict[str, Any] | None, most: int) -> dict[str, str]:
-    """Gives `prompt`, cut to `most` characters, or `refusal`. With no variables, it only compiles."""
-    template = _compiled(source)
+def render(template: Template, variables: Mapping[str, object], most: int) -> str:
+    """Stops once it has written more than `most` characters."""
+    text, token = io.StringIO(), _lookups.set(itertools.count())
     try:
-        return {} if variables is None else {"prompt": template.render(variables)[:most]}
-    except _Refusal as refusal:
-        return {"refusal": str(refusal)[:300]}
+        for piece in template.generate(variables):
+            text.write(piece)
+            if text.tell() > most:
+                break
+    finally:
+        _lookups.reset(token)
+    return text.getvalue()

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from omnihal.audio.samples import MAX_RATE, MIN_RATE, Audio
 from omnihal.runtime.errors import InvalidRequest
 
+REFERENCE = "the reference audio"
 MAX_BYTES = 100 * 2**20
 MAX_SECONDS = 60
 MAX_CHANNELS = 16
@@ -38,12 +39,16 @@ def check_bytes(size: int) -> None:
         )
 
 
-def check_size(samples: int, channels: int, sample_rate: int, lossy: bool = False) -> None:
+def check_layout(what: str, channels: int, sample_rate: int) -> None:
     if not MIN_RATE <= sample_rate <= MAX_RATE:
         raise InvalidRequest(
-            f"the reference audio's sample rate is {sample_rate} Hz; it must be from {MIN_RATE} to {MAX_RATE}"
+            f"{what}'s sample rate is {sample_rate} Hz; it must be from {MIN_RATE} to {MAX_RATE}"
         )
     if channels > MAX_CHANNELS:
-        raise InvalidRequest(f"the reference audio has {channels} channels; the most is {MAX_CHANNELS}")
+        raise InvalidRequest(f"{what} has {channels} channels; the most is {MAX_CHANNELS}")
+
+
+def check_size(samples: int, channels: int, sample_rate: int, lossy: bool = False) -> None:
+    check_layout(REFERENCE, channels, sample_rate)
     if samples > most_seconds(lossy) * sample_rate:
         raise InvalidRequest(f"the reference audio is too long; cut it to {MAX_SECONDS} s or less")

@@ -1,12 +1,13 @@
-"""A confined script, which decodes a file with FFmpeg. `compressed.py` judges what it finds."""
+"""A confined script, which decodes a file with FFmpeg. `decoding.py` judges what it finds."""
 
 import base64
 import gc
 import io
 import os
 from collections import defaultdict
-from dataclasses import asdict, dataclass
-from typing import Any
+from collections.abc import Generator, Iterator
+from dataclasses import asdict, dataclass, replace
+from typing import Any, BinaryIO
 
 os.environ["OPENBLAS_NUM_THREADS"] = "1"  # NumPy would reserve memory for each core, under the cap.
 
@@ -23,48 +24,103 @@ _CONFINEMENT = {
 
 
 @dataclass
-class Reading:
+class Decoded:
     fault: str = ""
     demuxer: str = ""
     lossy: bool = False
     rate: int = 0
     channels: int = 0
     samples: int = 0
+    first_byte: int = 0
+    """Where in the file the first packet of audio begins."""
     end: float = 0
     """When the last sample ends, in seconds."""
     stated: float = 0
     """The length that FFmpeg finds in the file, or guesses. 0 if there is none."""
     audio: str = ""
-    """Mono float32, in base64."""
+    """This block's mono float32, in base64."""
+    more: bool = False
 
 
-def answer(data: str, demuxers: str, most_seconds: float, most_rate: int) -> dict[str, Any]:
-    """`data` is in base64. Decoding stops at the first frame past a limit."""
-    reading, options = Reading(), _CONFINEMENT | {"format_whitelist": demuxers}
+class _Span(io.RawIOBase):
+    """A run of a file's bytes, some of which read as 0."""
+
+    def __init__(self, file: BinaryIO, start: int, size: int, zeroed: list[int]) -> None:
+        self._file, self._start, self._size, self._zeroed, self._at = file, start, size, zeroed, 0
+
+    def readable(self) -> bool:
+        return True
+
+    seekable = readable
+
+    def seek(self, offset: int, whence: int = os.SEEK_SET) -> int:
+        self._at = max((0, self._at, self._size)[whence] + offset, 0)
+        return self._at
+
+    def read(self, size: int = -1) -> bytes:
+        at = min(self._at, self._size)
+        self._file.seek(self._start + at)
+        data = bytearray(self._file.read(min(size, self._size - at)))
+        for place in self._zeroed:
+            if 0 <= place - at < len(data):
+                data[place - at] = 0
+        self._at += len(data)
+        return bytes(data)
+
+
+_open: list[Iterator[Decoded]] = []
+
+
+def answer(job: dict[str, Any] | None) -> dict[str, Any]:
+    """The first block of a job's file or, with no job, the next block of the last one's."""
+    if job:
+        _open[:] = [_blocks(**job)]
+    decoded = next(_open[0])
+    if not decoded.more:
+        _open.clear()
+    gc.collect()  # A converter has a thread for each core until then, and their stacks count against the cap.
+    return asdict(decoded)
+
+
+def _blocks(
+    path: str | None,
+    data: str,
+    span: tuple[int, int, list[int]],
+    demuxers: str,
+    limits: tuple[float, int, int],
+) -> Iterator[Decoded]:
+    """`data` is in base64, and stands for a `path` that is None."""
+    decoded, options = Decoded(), _CONFINEMENT | {"format_whitelist": demuxers}
     try:
-        file = io.BytesIO(base64.b64decode(data))
-        with av.open(file, "r", container_options=options, metadata_errors="ignore") as container:
-            reading.demuxer = container.format.name.split(",")[0]
-            reading.fault = _read(container, reading, most_seconds, most_rate)
+        with (
+            open(path, "rb") if path else io.BytesIO(base64.b64decode(data)) as file,
+            av.open(
+                _Span(file, *span), "r", container_options=options, metadata_errors="ignore"
+            ) as container,
+        ):
+            decoded.demuxer = container.format.name.split(",")[0]
+            decoded.fault = yield from _read(container, decoded, *limits)
     except MemoryError:
         raise
     except (av.FFmpegError, OSError, ValueError, OverflowError, IndexError):
-        reading.fault = "damaged" if reading.demuxer else "unopened"
-    gc.collect()  # A converter has a thread for each core until then, and their stacks count against the cap.
-    return asdict(reading)
+        decoded.fault = "damaged" if decoded.demuxer else "unopened"
+    yield decoded
 
 
-def _read(container: Any, reading: Reading, most_seconds: float, most_rate: int) -> str:
-    """Gives the fault, if there is one."""
+def _read(
+    container: Any, decoded: Decoded, block_seconds: float, most_rate: int, most_channels: int
+) -> Generator[Decoded, None, str]:
+    """Yields all blocks but the last, and gives the fault, if any. It stops at a frame past a limit."""
     if not container.streams.audio:
         return "no audio" if container.streams else "damaged"
     stream = container.streams.audio[0]
     if stream.codec_context is None:
         return "no codec"
-    reading.lossy = not stream.codec_context.codec.lossless
+    decoded.lossy = not stream.codec_context.codec.lossless
     mono, bad = bytearray(), 0
     converters: dict[tuple[str, str], Any] = defaultdict(lambda: av.AudioResampler("flt"))
     for packet in container.demux(stream):
+        decoded.first_byte = decoded.first_byte or packet.pos or 0
         try:
             frames = packet.decode()
         except av.FFmpegError:
@@ -72,20 +128,23 @@ def _read(container: Any, reading: Reading, most_seconds: float, most_rate: int)
                 raise
             continue
         for frame in frames:
-            if reading.rate and frame.sample_rate != reading.rate:
+            if decoded.rate and frame.sample_rate != decoded.rate:
                 return "two rates"
-            reading.rate, reading.channels = frame.sample_rate, frame.layout.nb_channels
-            reading.samples += frame.samples
-            if not 0 < reading.rate <= most_rate or reading.samples > most_seconds * reading.rate:
+            decoded.rate, decoded.channels = frame.sample_rate, frame.layout.nb_channels
+            decoded.samples += frame.samples
+            if decoded.rate > most_rate or decoded.channels > most_channels:
                 return ""
             # A recorder may leave gaps in time. An mp3 has none, and its times include the codec's delay.
-            start = (frame.time or 0) if reading.demuxer != "mp3" else 0
-            reading.end = max(reading.samples / reading.rate, start + frame.samples / reading.rate)
+            start = (frame.time or 0) if decoded.demuxer != "mp3" else 0
+            decoded.end = max(decoded.samples / decoded.rate, start + frame.samples / decoded.rate)
             for floats in converters[frame.format.name, frame.layout.name].resample(frame):
-                mono += floats.to_ndarray().reshape(-1, reading.channels).mean(1, np.float32).tobytes()
-    reading.stated = _stated_seconds(container, reading.demuxer)
-    reading.audio = base64.b64encode(mono).decode()
-    return "" if reading.samples else "damaged"
+                mono += floats.to_ndarray().reshape(-1, decoded.channels).mean(1, np.float32).tobytes()
+            if len(mono) > 4 * block_seconds * decoded.rate:
+                yield replace(decoded, audio=base64.b64encode(mono).decode(), more=True)
+                mono.clear()
+    decoded.stated = _stated_seconds(container, decoded.demuxer)
+    decoded.audio = base64.b64encode(mono).decode()
+    return "" if decoded.samples else "no samples"
 
 
 def _stated_seconds(container: Any, demuxer: str) -> float:

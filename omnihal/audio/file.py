@@ -25,11 +25,14 @@ def check_audio_path(path: str | os.PathLike[str]) -> Path:
 
 
 @contextmanager
-def audio_writer(path: str | os.PathLike[str], sample_rate: int) -> Iterator[Callable[[Audio], None]]:
+def audio_writer(
+    path: str | os.PathLike[str], sample_rate: int, tag: str | None = None
+) -> Iterator[Callable[[Audio], None]]:
     """Writes mono in the suffix's format. A file that is already there is replaced only by a complete one.
 
     If the block fails or is interrupted after more than a minute of audio, that audio is kept beside the
-    target, under a name that is logged. All formats but m4a play without their ending.
+    target, under a name that is logged. All formats but m4a play without their ending. A later writer with
+    the same `tag` removes it.
     """
     target, samples = check_audio_path(path), 0
 
@@ -40,7 +43,7 @@ def audio_writer(path: str | os.PathLike[str], sample_rate: int) -> Iterator[Cal
         samples += len(audio)
         output.worth_keeping = samples > KEPT_AFTER_SECONDS * sample_rate
 
-    output = OutputFile(target)
+    output = OutputFile(target, tag)
     try:
         with output:
             with reported(target):

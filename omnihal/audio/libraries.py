@@ -1,4 +1,4 @@
-"""PyAV and soxr, which are imported only where they are used, so that wav and pcm work without them."""
+"""Audio libraries, which are imported only where they are used, so that writing wav and pcm needs none."""
 
 import importlib
 from typing import Any, Literal
@@ -6,7 +6,7 @@ from typing import Any, Literal
 from omnihal.runtime.errors import InvalidRequest
 
 
-def library(name: Literal["av", "soxr"], purpose: str) -> Any:
+def library(name: Literal["av", "silero_vad", "soxr"], purpose: str) -> Any:
     try:
         return importlib.import_module(name)
     except ImportError as error:

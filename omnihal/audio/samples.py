@@ -1,29 +1,30 @@
 """Arrays of samples, and their rates."""
 
-from typing import Any
-
 import numpy as np
 from numpy.typing import NDArray
 
 from omnihal.runtime import checks
+from omnihal.runtime.errors import InvalidRequest
 
 Audio = NDArray[np.float32]
 
 MIN_RATE, MAX_RATE = 4_000, 384_000
+_LOUDEST = 16.0
+"""Float audio may pass 1, but far above it the numbers are on an integer scale."""
 
 
 def check_rate(sample_rate: object) -> int:
     return checks.integer("the sample rate", sample_rate, MIN_RATE, MAX_RATE)
 
 
+def check_levels(audio: Audio, what: str) -> None:
+    if not np.isfinite(peak := np.abs(audio).max(initial=0)):
+        raise InvalidRequest(f"{what} has samples that are NaN or infinite; export it again")
+    if peak > _LOUDEST:
+        raise InvalidRequest(f"{what} reaches {peak:g}; scale float samples to -1 to 1")
+
+
 def to_pcm16(audio: Audio) -> NDArray[np.int16]:
-    return np.rint(np.nan_to_num(audio * 32768)).clip(-32768, 32767).astype("<i2")
-
-
-def mix_down(frames: NDArray[Any]) -> Audio:
-    """Averages [n, channels]. Integers span their type's range, and 8-bit ones are unsigned."""
-    with np.errstate(invalid="ignore", over="ignore"):
-        mono = frames.mean(axis=1, dtype=np.float64)
-        if frames.dtype.kind != "f":
-            mono = mono / 2 ** (8 * frames.itemsize - 1) - (frames.dtype.kind == "u")
-        return mono.astype(np.float32)
+    levels = audio * 32768
+    levels[np.isnan(levels)] = 0
+    return np.rint(levels, out=levels).clip(-32768, 32767, out=levels).astype("<i2")

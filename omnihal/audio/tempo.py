@@ -19,7 +19,8 @@ class Tempo:
     def __init__(self, speed: float, sample_rate: int) -> None:
         self._speed = checks.number("speed", speed, MIN_SPEED, MAX_SPEED)
         self._sample_rate = check_rate(sample_rate)
-        if self._speed == 1:
+        self.changes_speed = self._speed != 1
+        if not self.changes_speed:
             return
         self._av = library("av", "a speed other than 1")
         self._block = round(_BLOCK_SECONDS * sample_rate)
@@ -37,7 +38,7 @@ class Tempo:
         graph.link_nodes(source, *filters, graph.add("abuffersink")).configure()
 
     def add(self, audio: Audio, last: bool) -> Audio:
-        if self._speed == 1:
+        if not self.changes_speed:
             return audio
         self._received += len(audio)
         owed = round(self._received / self._speed) - self._returned

@@ -28,4 +28,4 @@ def product_rate(platform: Platform, dtype: torch.dtype) -> float:
 
 def operations(stack: TransformerConfig, rows: int, seen: float) -> float:
     """Of the layers' products and attention, for `rows` that each attend to `seen` on average."""
-    return rows * (2 * stack.weight_count + 4 * seen * stack.layers * stack.heads * stack.head_dim)
+    return rows * (2 * stack.weights_per_token + 4 * seen * stack.layers * stack.heads * stack.head_dim)

@@ -10,13 +10,13 @@ from omnihal.bench.bandwidth import read_bandwidth
 from omnihal.bench.requests import RequestMaker
 from omnihal.bench.subject import Subject, describe_subject
 from omnihal.bench.workload import FIRST_OUTPUTS
-from omnihal.models.qwen3_tts import SpeechFrontEnd
+from omnihal.models.protocols import Speaks
 from omnihal.plan import Plan
 from omnihal.platforms import open_platform
-from omnihal.runtime.client import Client
 from omnihal.runtime.errors import InvalidRequest
+from omnihal.runtime.limits import SMALLEST_DEFAULT_BATCH, Limits
 from omnihal.runtime.messages import Output, Request, Stats
-from omnihal.runtime.settings import Limits
+from omnihal.runtime.worker.client import Client
 
 
 @dataclass(frozen=True)
@@ -49,17 +49,19 @@ class Result(Subject):
 
 
 def run_benchmark(model: str, plan: Plan, workload: Workload, show: Callable[[str], None]) -> Result:
-    settings = replace(plan.settings, max_batch=max(plan.settings.max_batch, *workload.batches))
-    plan, front_end = replace(plan, settings=settings).download(), plan.front_end
+    settings = replace(
+        plan.settings, max_batch=max(plan.settings.max_batch or SMALLEST_DEFAULT_BATCH, *workload.batches)
+    )
+    plan, processor = replace(plan, settings=settings).download(), plan.processor
     show(f"Loading {model}")
     with closing(plan.start()) as client:
         ready, steps, repeats = client.ready, workload.steps, workload.repeats
-        make = RequestMaker(front_end, workload.prompt_tokens, ready.limits.max_context)
+        make = RequestMaker(processor, workload.prompt_tokens, ready.limits.max_context)
         _require_room(make(steps + 1), max(workload.batches), ready.limits)
         bandwidth = read_bandwidth(open_platform(settings.device, settings.simulate))
-        floor = front_end.blueprint.weights_per_step * ready.dtype.itemsize / bandwidth
-        floor /= settings.tensor_parallel
-        rate = front_end.blueprint.codec.sample_rate if isinstance(front_end, SpeechFrontEnd) else None
+        floor = plan.bytes_per_step(ready.dtype) / bandwidth
+        floor /= settings.shards
+        rate = processor.sample_rate if isinstance(processor, Speaks) else None
         show("Timing the first output")
         first = time_first_output(client, make, repeats)
         rows = []
@@ -69,7 +71,7 @@ def run_benchmark(model: str, plan: Plan, workload: Workload, show: Callable[[st
             speed = samples_per_second(client, make, batch, steps, repeats) / rate if rate else None
             rows.append(BatchResult(batch, step * 1e3, batch / step, floor / step, speed))
         return Result(
-            **vars(describe_subject(model, settings, ready)),
+            **vars(describe_subject(model, plan, ready)),
             unit="frame" if rate else "token",
             bandwidth_gb_s=bandwidth / 1e9,
             floor_ms=floor * 1e3,
@@ -90,7 +92,7 @@ def _require_room(request: Request, batch: int, limits: Limits) -> None:
 
 
 def time_first_output(client: Client, make: RequestMaker, repeats: int) -> float:
-    """Seconds from the text, through the front end, to the first output in the caller's hands."""
+    """Seconds from the text, through the processor, to the first output in the caller's hands."""
 
     def measure() -> float:
         client.inspect()  # Waits until the device has finished with the request before.
@@ -132,6 +134,6 @@ def _median(measure: Callable[[], float], repeats: int) -> float:
 def _run_together(client: Client, requests: Sequence[Request]) -> tuple[float, list[Output]]:
     with ExitStack() as stack:
         begun = time.perf_counter()
-        tickets = [stack.enter_context(closing(client.submit(request))) for request in requests]
-        outputs = [Output.join(list(ticket.outputs())) for ticket in tickets]
+        handles = [stack.enter_context(closing(client.submit(request))) for request in requests]
+        outputs = [Output.join(list(handle.outputs())) for handle in handles]
         return time.perf_counter() - begun, outputs

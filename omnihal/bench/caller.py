@@ -10,6 +10,7 @@ from typing import Any
 import httpx
 
 from omnihal.bench import replies
+from omnihal.bench.clients import Clients
 from omnihal.bench.figures import Trace
 
 SAMPLE_RATE = 24_000  # Of OpenAI's pcm.
@@ -19,7 +20,7 @@ _TIMER_GRAIN = 0.001  # An event loop rounds a sleep up to this.
 
 @dataclass(frozen=True)
 class Caller:
-    client: httpx.AsyncClient
+    clients: Clients
     model: str
     speech: bool
     voice: str | None
@@ -28,8 +29,12 @@ class Caller:
 
     async def call(self, text: str, start: float, due: float) -> Trace:
         """`start` is the run's, by `time.perf_counter`. The request is built now, and sent when it is due."""
+        with self.clients.borrow() as client:
+            return await self._call(client, text, start, due)
+
+    async def _call(self, client: httpx.AsyncClient, text: str, start: float, due: float) -> Trace:
         path, body = "audio/speech" if self.speech else "chat/completions", self._body(text)
-        request = self.client.build_request("POST", path, json=body)
+        request = client.build_request("POST", path, json=body)
         while (early := start + due - time.perf_counter()) > 0:
             await asyncio.sleep(early - _TIMER_GRAIN)
         outputs: list[tuple[float, float]] = []
@@ -37,7 +42,7 @@ class Caller:
 
         async def exchange() -> str | None:
             nonlocal status
-            async with aclosing(await self.client.send(request, stream=True)) as response:
+            async with aclosing(await client.send(request, stream=True)) as response:
                 status = response.status_code
                 if not response.is_success:
                     return f"{status}: {replies.error_message(await replies.whole_body(response))}"

@@ -5,10 +5,10 @@ Nothing here imports torch. omnihal's errors do, so they are named only where th
 
 import asyncio
 import json
-import ssl
+import sys
 import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import suppress
+from contextlib import aclosing, suppress
 from dataclasses import dataclass
 from typing import Any
 
@@ -17,13 +17,13 @@ import httpx
 import omnihal
 from omnihal.bench import traffic
 from omnihal.bench.caller import Caller, describe
+from omnihal.bench.clients import Clients
 from omnihal.bench.figures import Row, summarise
 from omnihal.bench.replies import BadReply, error_message, whole_body
 
 MAX_REQUESTS = 1_000_000
 _TICK = 0.01
 _LEAD = 0.003  # Seconds in which to build a request, so that this is not timed as the server's.
-_KEPT = 12  # Idle connections, as a real client keeps. httpx slows with each one that it has to look after.
 
 
 @dataclass(frozen=True)
@@ -71,7 +71,9 @@ def _schedule(load: Load, rate: float) -> list[float]:
 
 
 def _allow_many_sockets() -> None:
-    with suppress(ImportError, ValueError, OSError):
+    if sys.platform == "win32":  # It has no such limit.
+        return
+    with suppress(ValueError, OSError):
         import resource
 
         _, most = resource.getrlimit(resource.RLIMIT_NOFILE)
@@ -89,17 +91,9 @@ def _api_root(url: str) -> httpx.URL:
 async def _run(load: Load, schedules: Sequence[Sequence[float]], show: Callable[[str], None]) -> Report:
     root, rows = _api_root(load.url), []
     texts = (text[: load.characters] for text in traffic.texts(load.seed))
-    async with httpx.AsyncClient(
-        base_url=root,
-        headers={"authorization": f"Bearer {load.api_key}"} if load.api_key else None,
-        # A cap would make a request wait for an earlier one, which closes the loop.
-        limits=httpx.Limits(max_connections=None, max_keepalive_connections=_KEPT, keepalive_expiry=2),
-        timeout=None,
-        verify=ssl.create_default_context(),
-        trust_env=False,  # A proxy would be timed with the server.
-    ) as client:
+    async with aclosing(Clients(root, load.api_key)) as clients:
         show("Sending one untimed request")
-        caller = await _find_route(client, load, next(texts))
+        caller = await _find_route(clients, load, next(texts))
         for rate, times in zip(load.rates, schedules, strict=True):
             show(f"Sending {len(times)} requests at {rate:g} a second")
             rows.append(await _offer(caller, rate, times, texts))
@@ -109,18 +103,18 @@ async def _run(load: Load, schedules: Sequence[Sequence[float]], show: Callable[
     )
 
 
-async def _find_route(client: httpx.AsyncClient, load: Load, text: str) -> Caller:
+async def _find_route(clients: Clients, load: Load, text: str) -> Caller:
     """Sends an untimed request, so that a mistake shows at once and not as a run of failures."""
-    models = await _listed(client, "models", "data", load.timeout)
+    models = await _listed(clients, "models", "data", load.timeout)
     if not (model := load.model or next(iter(models or ()), None)):
         raise omnihal.InvalidRequest("the server lists no model; name one: omnihal bench --url URL MODEL")
     problems = []
     for route in [load.route] if load.route else ["speech"] if load.voice else ["speech", "chat"]:
         voice = load.voice
         if route == "speech" and not voice and "ref_audio" not in load.extra:
-            voices = await _listed(client, "audio/voices", "voices", load.timeout)
+            voices = await _listed(clients, "audio/voices", "voices", load.timeout)
             voice = "alloy" if voices is None else next(iter(voices), None)
-        caller = Caller(client, model, route == "speech", voice, load.extra, load.timeout)
+        caller = Caller(clients, model, route == "speech", voice, load.extra, load.timeout)
         trace = await caller.call(text, time.perf_counter(), 0)
         if trace.problem is None:
             return caller
@@ -130,12 +124,13 @@ async def _find_route(client: httpx.AsyncClient, load: Load, text: str) -> Calle
     raise omnihal.InvalidRequest(f"the first request failed ({'; '.join(problems)})")
 
 
-async def _listed(client: httpx.AsyncClient, path: str, key: str, timeout: float) -> list[str] | None:
+async def _listed(clients: Clients, path: str, key: str, timeout: float) -> list[str] | None:
     """The names that a listing gives, as strings or as records. None if the server has no such listing."""
 
     async def fetch() -> tuple[int, bytes]:
-        async with client.stream("GET", path) as response:
-            return response.status_code, await whole_body(response)
+        with clients.borrow() as client:
+            async with client.stream("GET", path) as response:
+                return response.status_code, await whole_body(response)
 
     try:
         status, body = await asyncio.wait_for(fetch(), timeout)

@@ -13,16 +13,16 @@ from omnihal.bench.arithmetic import operations, product_rate
 from omnihal.bench.bandwidth import read_bandwidth
 from omnihal.bench.subject import Subject, describe_subject
 from omnihal.image.encoding import encode_image, to_image
-from omnihal.models.families import as_painter
-from omnihal.models.sensenova import ImageFrontEnd, ImageOptions
+from omnihal.models.protocols import Draws, as_painter
+from omnihal.models.protocols.image import ImageOptions
 from omnihal.models.transformer import TransformerConfig
 from omnihal.plan import Plan
 from omnihal.platforms import Platform, open_platform
-from omnihal.runtime.client import Client
+from omnihal.runtime.diffusion_request import DiffusionRequest
 from omnihal.runtime.errors import InvalidRequest
+from omnihal.runtime.limits import Limits
 from omnihal.runtime.messages import Stats
-from omnihal.runtime.refinement import Refinement
-from omnihal.runtime.settings import Limits
+from omnihal.runtime.worker.client import Client
 
 THOUGHT_TOKENS = 61
 _SAMPLE_SECONDS = 0.002
@@ -39,14 +39,14 @@ class Drawing:
     prompt_tokens: int = 340
     """With the system message, which is the least that a prompt has."""
 
-    def request(self, front_end: ImageFrontEnd, limits: Limits | None) -> Callable[[], Refinement]:
+    def request(self, processor: Draws, limits: Limits | None) -> Callable[[], DiffusionRequest]:
         """Makes requests with random prompts. A thought has a fixed length."""
         options = ImageOptions(size=self.size, steps=self.steps, cfg_scale=self.cfg_scale, think=self.think)
-        shortest = len(front_end.drawing("0", options, limits).prefixes[0])
+        shortest = len(processor.drawing("0", options, limits).prefixes[0])
         digits, draw = max(self.prompt_tokens - shortest + 1, 1), random.Random(0)  # A token each.
 
-        def make() -> Refinement:
-            request = front_end.drawing("".join(draw.choices(string.digits, k=digits)), options, limits)
+        def make() -> DiffusionRequest:
+            request = processor.drawing("".join(draw.choices(string.digits, k=digits)), options, limits)
             if (thought := request.thought) is None:
                 return request
             if thought.max_outputs < THOUGHT_TOKENS:
@@ -96,33 +96,33 @@ class PictureResult(Subject):
     stats: Stats
 
 
-def time_stages(client: Client, make: Callable[[], Refinement], repeats: int) -> StageTimes:
+def time_stages(client: Client, make: Callable[[], DiffusionRequest], repeats: int) -> StageTimes:
     """The median of each."""
     runs = [astuple(_draw(client, make)) for _ in range(repeats)]
     return StageTimes(*map(statistics.median, zip(*runs, strict=True)))
 
 
-def prefill_operations(stack: TransformerConfig, request: Refinement) -> float:
+def prefill_operations(stack: TransformerConfig, request: DiffusionRequest) -> float:
     return sum(operations(stack, len(prefix), len(prefix) / 2) for prefix in request.prefixes)
 
 
-def denoise_operations(stack: TransformerConfig, request: Refinement, cfg_parallel: int = 1) -> float:
+def denoise_operations(stack: TransformerConfig, request: DiffusionRequest, cfg_parallel: int = 1) -> float:
     """Of the rank that runs the most branches."""
     branches = (branch for step in request.steps for branch in step.branches[::cfg_parallel])
-    return sum(operations(stack, request.rows, request.rows + len(request.prefixes[b])) for b in branches)
+    return sum(operations(stack, request.tokens, request.tokens + len(request.prefixes[b])) for b in branches)
 
 
 def run_picture_benchmark(
     model: str, plan: Plan, drawing: Drawing, repeats: int, show: Callable[[str], None]
 ) -> PictureResult:
-    front_end, settings = as_painter(plan.front_end), plan.settings
-    drawing.request(front_end, None)()  # Its checks come before the download.
+    processor, settings = as_painter(plan.processor), plan.settings
+    drawing.request(processor, None)()  # Its checks come before the download.
     plan, platform = plan.download(), open_platform(settings.device, settings.simulate)
     show(f"Loading {model}")
     free = platform.memory().free
     with closing(plan.start()) as client:
         ready = client.ready
-        make = drawing.request(front_end, ready.limits)
+        make = drawing.request(processor, ready.limits)
         show("Drawing untimed")
         _draw(client, make)  # Compiles and captures.
         platform.release_memory()
@@ -136,12 +136,12 @@ def run_picture_benchmark(
         floor /= settings.tensor_parallel
         return Figure(seconds * 1e3 / count, floor * 1e3 / count, floor / seconds)
 
-    request, blueprint, tokens = make(), front_end.blueprint, THOUGHT_TOKENS - 1
-    prefill = prefill_operations(blueprint.stack, request) / rate
-    think = drawing.think * tokens * blueprint.weights_per_step * ready.dtype.itemsize / bandwidth
-    denoise = denoise_operations(blueprint.stack, request, settings.cfg_parallel) / rate
+    request, tokens = make(), THOUGHT_TOKENS - 1
+    prefill = prefill_operations(processor.denoiser_stack, request) / rate
+    think = drawing.think * tokens * plan.bytes_per_step(ready.dtype) / bandwidth
+    denoise = denoise_operations(processor.denoiser_stack, request, settings.cfg_parallel) / rate
     return PictureResult(
-        **vars(describe_subject(model, settings, ready)),
+        **vars(describe_subject(model, plan, ready)),
         drawing=replace(drawing, prompt_tokens=len(request.prefixes[0])),
         bandwidth_gb_s=bandwidth / 1e9,
         product_tflop_s=rate / 1e12,
@@ -157,11 +157,11 @@ def run_picture_benchmark(
     )
 
 
-def _draw(client: Client, make: Callable[[], Refinement]) -> StageTimes:
+def _draw(client: Client, make: Callable[[], DiffusionRequest]) -> StageTimes:
     client.inspect()  # Waits until the device has finished with the request before.
     came: dict[str, list[float]] = {"think": [], "prefill": [], "denoise": []}
     begun = time.perf_counter()
-    for progress in client.refine(make()):
+    for progress in client.denoise(make()):
         came[progress.stage].append(time.perf_counter())
     assert progress.sample is not None
     encode_image(to_image(progress.sample), "png")

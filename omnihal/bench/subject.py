@@ -16,6 +16,7 @@ class Subject:
     model: str
     weights: str
     dtype: str
+    quantize: str | None
     device: str
     hardware: str
     simulated: bool
@@ -26,9 +27,13 @@ def plan_for_timing(model: str, flags: Mapping[str, Any]) -> Plan:
     random = (
         built_in_size(model) is not None if flags.get("random_weights") is None else flags["random_weights"]
     )
-    return Plan.make(model, Settings.parse(**{**flags, "random_weights": random, "prefix_cache": False}))
+    return Plan.make(
+        model, Settings.parse(**{**flags, "random_weights": random, "prefix_cache": False})
+    ).lead()
 
 
-def describe_subject(model: str, settings: Settings, ready: Ready) -> Subject:
-    weights, info = "random" if settings.random_weights else "real", ready.platform
-    return Subject(model, weights, dtype_name(ready.dtype), info.name, info.hardware, info.simulated)
+def describe_subject(model: str, plan: Plan, ready: Ready) -> Subject:
+    weights, info = "random" if plan.settings.random_weights else "real", ready.platform
+    return Subject(
+        model, weights, dtype_name(ready.dtype), plan.layout, info.name, info.hardware, info.simulated
+    )

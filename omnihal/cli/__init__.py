@@ -10,6 +10,7 @@ from typing import Annotated
 import typer
 
 import omnihal
+from omnihal.cli.batch import batch
 from omnihal.cli.bench import bench
 from omnihal.cli.check import check
 from omnihal.cli.flags import expand_groups
@@ -19,13 +20,15 @@ from omnihal.cli.platforms import platforms
 from omnihal.cli.port import port
 from omnihal.cli.serve import serve
 from omnihal.cli.speak import speak
+from omnihal.cli.transcribe import transcribe
+from omnihal.cli.vllm_line import ServeCommand
 from omnihal.cli.voices import voices
 
 MISTAKE, FAILURE, INTERRUPTED = 2, 1, 130
 
 app = typer.Typer(add_completion=False, pretty_exceptions_enable=False, rich_markup_mode=None)
-for command in (generate, speak, image, serve, platforms, check, port, bench):
-    app.command()(expand_groups(command))
+for command in (generate, speak, transcribe, image, batch, serve, platforms, check, port, bench):
+    app.command(cls=ServeCommand if command is serve else None)(expand_groups(command))
 app.add_typer(voices)
 
 

@@ -20,8 +20,8 @@ if TYPE_CHECKING:
 _MODEL_HELP = (
     "A folder or a Hugging Face id. These have their sizes built in, and get random weights unless you "
     "pass --no-random-weights: Qwen3-TTS-12Hz-1.7B-CustomVoice and its four siblings, Qwen3-0.6B, Qwen3-8B, "
-    "SenseNova-U1.5-8B-MoT, SenseNova-U1-8B-MoT, tiny-speech, tiny-cloning, tiny-text, tiny-image. "
-    "With --url, the served name (the first listed)."
+    "Qwen3-30B-A3B, SenseNova-U1.6-8B-MoT (or U1.5, or U1), tiny-speech, tiny-cloning, tiny-text, "
+    "tiny-moe, tiny-image. With --url, the served name (the first listed)."
 )
 _STEPS_HELP = f"Tokens or frames to time ({STEPS}), or a picture's steps (8)."
 _PROMPT_HELP = f"{TEXT_TOKENS} for text, {SPEECH_TOKENS} for speech, 340 for a picture."
@@ -51,11 +51,15 @@ def bench(
     from omnihal.bench.benchmark import Workload, run_benchmark
     from omnihal.bench.pictures import run_picture_benchmark
     from omnihal.bench.subject import plan_for_timing
-    from omnihal.models.sensenova import ImageFrontEnd
+    from omnihal.models.protocols import Draws, Transcribes
 
     plan = plan_for_timing(model, load.settings())
-    if isinstance(plan.front_end, ImageFrontEnd):
-        _refuse(["batch"] if batch else [], "does not apply to pictures, which are drawn one at a time")
+    if isinstance(plan.processor, Transcribes):
+        raise BadParameter(
+            "bench times text, speech and image models, and this one transcribes", param_hint="MODEL"
+        )
+    if isinstance(plan.processor, Draws):
+        _refuse(["batch"] if batch else [], "does not apply to pictures, which are timed one at a time")
         with progress() as show:
             drawn = run_picture_benchmark(model, plan, picture.drawing(steps, prompt_tokens), repeats, show)
         _print(drawn, picture_lines(drawn), as_json)
@@ -92,7 +96,8 @@ def _print(result: "Result | PictureResult", lines: Iterable[str], as_json: bool
         print(json.dumps(asdict(result), indent=2))
         return
     where = result.hardware + ", simulated: these times say nothing about the hardware" * result.simulated
-    print(f"{result.model}, {result.weights} {result.dtype} weights, on {result.device} ({where})")
+    weights = f"{result.quantize} weights in {result.dtype}" if result.quantize else f"{result.dtype} weights"
+    print(f"{result.model}, {result.weights} {weights}, on {result.device} ({where})")
     print(*lines, sep="\n")
     stats = result.stats
     print(f"graph replays: {stats.graph_replays}; eager decode steps: {stats.eager_decode_steps}")

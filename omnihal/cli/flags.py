@@ -18,7 +18,7 @@ JsonFlag = Annotated[bool, Option("--json", help="Print JSON.")]
 
 @dataclass(frozen=True)
 class DeviceFlags:
-    device: Annotated[str, Option(help="cpu, cuda, cuda:1, musa, sim, or a plugin's name.")] = "auto"
+    device: Annotated[str, Option(help="cpu, cuda, cuda:1, rocm, mps, ... See omnihal platforms.")] = "auto"
     simulate: Annotated[bool, Option("--simulate", help="Run that platform over the simulator.")] = False
     simulate_options: Annotated[str, Option(help="The simulator's switches, such as arch=2.1.")] = ""
 
@@ -28,7 +28,9 @@ class DeviceFlags:
 
 @dataclass(frozen=True)
 class LoadFlags(DeviceFlags):
+    revision: Annotated[str | None, Option(help="A branch, tag or commit on Hugging Face.")] = None
     dtype: Annotated[str, Option(help="float32, bfloat16 or float16.")] = "auto"
+    quantize: Annotated[str | None, Option(help="Round 16-bit weights to fp8, int8 or int4.")] = None
     kernels: Annotated[str, Option(help="'reference' uses plain PyTorch only.")] = "auto"
     strict: Annotated[bool, Option("--strict", help="A failed kernel or capture is an error.")] = False
     compile: Annotated[bool, Option("--compile", help="Use torch.compile, in a worker process.")] = False
@@ -40,13 +42,28 @@ class LoadFlags(DeviceFlags):
     max_batch: Annotated[int | None, Option(help="Requests that run at once.")] = None
     max_context: Annotated[int | None, Option(help="Tokens of one request.")] = None
     kv_tokens: Annotated[int | None, Option(help="The size of the KV pool.")] = None
+    host_kv_tokens: Annotated[int | None, Option(help="Host memory for KV that leaves the pool.")] = None
+    kv_dtype: Annotated[str, Option(help="'fp8' keeps the KV pool in 8 bits.")] = "auto"
     prefill_chunk: Annotated[int | None, Option(help="Prompt tokens in one step.")] = None
     memory_fraction: Annotated[float | None, Option(help="Of the device, for weights and KV pool.")] = None
+    draft: Annotated[str | None, Option(help="'ngram' or a smaller model, to guess tokens.")] = None
+    draft_tokens: Annotated[int | None, Option(help="The most guesses that a step checks.")] = None
     tensor_parallel: Annotated[int | None, Option(help="Ranks that each hold a part of every layer.")] = None
+    expert_parallel: Annotated[int | None, Option(help="Ranks that each hold some of the experts.")] = None
+    pipeline_parallel: Annotated[int | None, Option(help="Ranks that each hold a run of the layers.")] = None
+    pipeline_layers: Annotated[str | None, Option(metavar="N,N...", help="The layers of each of those.")] = (
+        None
+    )
     cfg_parallel: Annotated[int | None, Option(help="Ranks that share an image's guidance branches.")] = None
+    launched: Annotated[bool, Option("--launched", help="Be one of the ranks that torchrun starts.")] = False
     rank_timeout: Annotated[float | None, Option(help="Seconds that ranks may make no progress.")] = None
     lora: Annotated[str | None, Option(help="An adapter to merge into the weights.")] = None
     lora_scale: Annotated[float | None, Option(help="The adapter's strength. 1 is as trained.")] = None
+    tokenizer: Annotated[str | None, Option(help="A folder or Hugging Face id to take it from.")] = None
+    chat_template: Annotated[str | None, Option(help="A file or Jinja, in place of the model's.")] = None
+    override_generation_config: Annotated[
+        str | None, Option(metavar="JSON", help="Replaces keys of generation_config.json.")
+    ] = None
     voices_dir: Annotated[str | None, Option(help="The folder of saved voices.")] = None
     random_weights: Annotated[bool | None, Option(help="Build from the configs alone.")] = None
 
@@ -58,7 +75,7 @@ class LoadFlags(DeviceFlags):
         from omnihal.plan import Plan
         from omnihal.runtime.settings import Settings
 
-        return Plan.make(model, Settings.parse(**self.settings()))
+        return Plan.make(model, Settings.parse(**self.settings())).lead()
 
 
 @dataclass(frozen=True)

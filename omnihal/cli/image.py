@@ -52,13 +52,15 @@ def image(
     """Draw an image, or edit photos, into a file."""
     from omnihal.image.file import image_writer
     from omnihal.model import Model
-    from omnihal.models.families import as_painter
-    from omnihal.models.sensenova import SharedPhoto
+    from omnihal.models.photos import SharedPhoto
+    from omnihal.models.protocols import as_painter
+    from omnihal.output_file import check_not_an_input
 
+    check_not_an_input(output, [*(flags.images or ()), model, load.lora])
     options = flags.options() | {"images": [SharedPhoto(path) for path in flags.images or ()]}
     with image_writer(output) as write:
         plan = load.plan(model)
-        as_painter(plan.front_end).drawing(prompt, options, None)  # Its checks come before the download.
+        as_painter(plan.processor).drawing(prompt, options, None)  # Its checks come before the download.
         plan = plan.download()
         with progress(f"Loading {model}") as show, Model(plan) as loaded:
             chunks = loaded.stream_image(prompt, **options)

@@ -12,7 +12,7 @@ from omnihal.cli.flags import DeviceFlags, JsonFlag
 from omnihal.cli.progress import progress
 
 if TYPE_CHECKING:
-    from omnihal.platforms.survey import Survey
+    from omnihal.platforms.ops.survey import Survey
 
 
 def platforms(
@@ -21,7 +21,7 @@ def platforms(
     as_json: JsonFlag = False,
 ) -> None:
     """Show what is usable here, and the kernel that one device takes for each op and dtype."""
-    from omnihal.platforms.survey import survey
+    from omnihal.platforms.ops.survey import survey
 
     with progress("Comparing kernels with their references"):
         result = survey(**device.settings(), all_sizes=all_sizes)

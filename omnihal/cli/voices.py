@@ -10,7 +10,8 @@ import typer
 from rich.console import Console
 from rich.table import Table
 
-from omnihal.cli.flags import JsonFlag
+from omnihal.cli.clip_words import TranscriberFlag, clip_words
+from omnihal.cli.flags import DeviceFlags, JsonFlag
 
 NameArgument = Annotated[str, typer.Argument(help="What --voice calls it. Case does not matter.")]
 FolderFlag = Annotated[
@@ -26,6 +27,7 @@ def add(
     name: NameArgument,
     audio: Annotated[Path, typer.Argument(help="0.3 to 60 s of speech: wav, mp3, flac, ogg, m4a or webm.")],
     ref_text: Annotated[str | None, typer.Option(help="The clip's words, for cloning in context.")] = None,
+    transcriber: TranscriberFlag = None,
     description: Annotated[str | None, typer.Option(help="A note for the list.")] = None,
     replace: Annotated[bool, typer.Option("--replace", help="Replace a voice of this name.")] = False,
     folder: FolderFlag = None,
@@ -34,6 +36,8 @@ def add(
     from omnihal.speech.voices import Voices
 
     store = Voices(folder)
+    if transcriber and not ref_text:
+        ref_text = clip_words(transcriber, audio, DeviceFlags())
     voice = store.add(name, audio, ref_text, description=description, replace=replace)
     print(f"omnihal: saved {voice.name} ({voice.seconds:.1f} s) in {store.folder}", file=sys.stderr)
 

@@ -1,1 +1,1 @@
-"""The conformance kit's runner, reports and whole-model rows. Only child processes open the device."""
+"""The conformance kit's runner, reports and whole-model checks. Only child processes open the device."""

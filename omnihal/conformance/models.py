@@ -1,4 +1,4 @@
-"""Rows that run the small built-in models on the device, against the CPU."""
+"""Checks that run the small built-in models on the device, against the CPU."""
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
@@ -8,16 +8,18 @@ from typing import Any
 import numpy as np
 
 import omnihal
-from omnihal.conformance.cloning import CLONING_ROW
-from omnihal.conformance.drawing import drawing_rows
-from omnihal.conformance.reference import MAX_CONTEXT, Reference, built_in_job, serve
+from omnihal.conformance.cloning import CLONING_CHECK
+from omnihal.conformance.drawing import drawing_checks
+from omnihal.conformance.reference import MAX_CONTEXT, TOLERANCE, Reference, built_in_job, require_near, serve
 from omnihal.conformance.results import Target
-from omnihal.models.families import open_front_end
+from omnihal.conformance.transcribing import hearing_requests
+from omnihal.models.families import open_processor
+from omnihal.models.protocols import Speaks, Writes, as_transcriber
 from omnihal.platforms import Platform
 from omnihal.platforms.conformance import Row
-from omnihal.platforms.conformance.row import require
+from omnihal.platforms.conformance.check import require
 from omnihal.platforms.ops.selection import dtype_name
-from omnihal.runtime.engine import open_engine
+from omnihal.runtime.engine.engine import open_engine
 from omnihal.runtime.messages import Output, Request, Stats
 
 LOGIT_SLACK = {"float32": 1e-4, "float16": 0.01, "bfloat16": 0.05}
@@ -46,9 +48,10 @@ class Subject:
     """It ends first, so that a batch shrinks as it runs."""
 
     def request(self, call: Call) -> Request:
-        front_end = open_front_end(built_in_job(self.model, "float32").checkpoint, random_weights=True)
+        processor = open_processor(built_in_job(self.model, "float32").checkpoint, random_weights=True)
+        assert isinstance(processor, Writes | Speaks)
         options: Any = call.options
-        return front_end.request(call.prompt, options, MAX_CONTEXT, streamed=False)
+        return processor.request(call.prompt, options, MAX_CONTEXT, streamed=False)
 
 
 _GREEDY = {"temperature": 0, "ignore_eos": True}
@@ -72,42 +75,52 @@ SUBJECTS = {
 
 
 def model_dtypes(platform: Platform) -> list[str]:
-    return list(dict.fromkeys(["float32", dtype_name(platform.info.default_dtype)]))
+    return [dtype_name(dtype) for dtype in platform.info.dtypes]
 
 
-def model_rows(platform: Platform, target: Target) -> Iterator[Row]:
-    default = model_dtypes(platform)[-1]
-    yield CLONING_ROW
-    yield from drawing_rows(model_dtypes(platform), _REMEDY)
+def model_checks(platform: Platform, target: Target) -> Iterator[Row]:
+    yield CLONING_CHECK
+    yield Row("model/transcription/float32/batch", _transcribed, _REMEDY)
+    yield from drawing_checks(model_dtypes(platform), _REMEDY)
     for kind, subject in SUBJECTS.items():
-        greedy, sampled = subject.greedy, subject.sampled
-        checks = {
-            "float32/alone": partial(_served, subject, "float32", [[greedy], [sampled]]),
-            "float32/batch": partial(_served, subject, "float32", [[greedy, sampled, subject.short]]),
-            "float32/streamed": partial(_streamed, subject, target),
-        }
-        checks.setdefault(f"{default}/alone", partial(_served, subject, default, [[greedy], [sampled]]))
-        yield from (Row(f"model/{kind}/{name}", check, _REMEDY) for name, check in checks.items())
+        alone = [[subject.greedy], [subject.sampled]]
+        batch = [[subject.greedy, subject.sampled, subject.short]]
+        for dtype in model_dtypes(platform):
+            yield Row(f"model/{kind}/{dtype}/alone", partial(_served, subject, dtype, alone), _REMEDY)
+            yield Row(f"model/{kind}/{dtype}/batch", partial(_served, subject, dtype, batch), _REMEDY)
+        yield Row(f"model/{kind}/float32/streamed", partial(_streamed, subject, target), _REMEDY)
 
 
 @cache
 def _reference(subject: Subject, call: Call) -> Reference:
-    return Reference(subject.model, subject.request(call))
+    return Reference(built_in_job(subject.model, "float32"), subject.request(call))
 
 
 def _served(subject: Subject, dtype: str, batches: Sequence[Sequence[Call]], platform: Platform) -> None:
     with open_engine(platform, built_in_job(subject.model, dtype)) as engine:
         outputs = [output for batch in batches for output in serve(engine, [*map(subject.request, batch)])]
         stats = engine.stats()
-    _check_stats(stats, platform)
+    check_stats(stats, platform)
     for call, output in zip((call for batch in batches for call in batch), outputs, strict=True):
         compare(output, _reference(subject, call), dtype, repr(call.prompt))
+
+
+def _transcribed(platform: Platform) -> None:
+    job = built_in_job("tiny-whisper", "float32")
+    processor = as_transcriber(open_processor(job.checkpoint, random_weights=True))
+    requests = hearing_requests(processor, job.model_config.max_context)
+    with open_engine(platform, job) as engine:
+        outputs, stats = serve(engine, requests), engine.stats()
+    check_stats(stats, platform)
+    for request, output in zip(requests, outputs, strict=True):
+        compare(output, Reference(job, request), "float32", "a recording")
 
 
 def _streamed(subject: Subject, target: Target, platform: Platform) -> None:
     """Goes through `omnihal.load`, whose engine has a thread of its own."""
     call, request = subject.sampled, subject.request(subject.sampled)
-    settings = vars(built_in_job(subject.model, "float32").settings) | vars(target) | {"worker": "thread"}
+    settings = vars(built_in_job(subject.model, "float32").settings) | {"worker": "thread"}
+    settings |= {"device": target.device, "simulate": target.simulate}
     with omnihal.load(subject.model, **settings) as model:
         if request.decode:
             speech = model.stream_speech(call.prompt, **call.options)
@@ -116,12 +129,12 @@ def _streamed(subject: Subject, target: Target, platform: Platform) -> None:
             text = model.stream_text(call.prompt, **call.options)
             parts = [Output(0, np.array(chunk.token_ids)[:, None]) for chunk in text]
         stats = model.stats()
-    _check_stats(stats, platform)
+    check_stats(stats, platform)
     require(len(parts) > 1, "the stream came in one piece")
     compare(Output.join(parts), _reference(subject, call), "float32", repr(call.prompt))
 
 
-def _check_stats(stats: Stats, platform: Platform) -> None:
+def check_stats(stats: Stats, platform: Platform) -> None:
     require(not stats.fallbacks, f"it falls back from {''.join(stats.fallbacks[:1])}")
     require(stats.free_pages == stats.total_pages, "an idle engine does not have all its pages back")
     if platform.info.graphs:
@@ -130,23 +143,10 @@ def _check_stats(stats: Stats, platform: Platform) -> None:
 
 
 def compare(output: Output, reference: Reference, dtype: str, subject: str) -> None:
-    """The ids must be the CPU's up to the first near-tie that goes the other way, and are free after."""
-    expected = reference.output
-    require(output.ids.shape == expected.ids.shape, f"{subject} gives ids of shape {output.ids.shape}")
-    agreed = len(expected.ids)
-    for index, codebook in np.argwhere(output.ids != expected.ids)[:1].tolist():
-        id, wanted = int(output.ids[index, codebook]), expected.ids[index, codebook]
-        require(
-            reference.nearly_draws(index, codebook, id, LOGIT_SLACK[dtype]),
-            f"{subject} gives {id} as id {codebook} of output {index}; the CPU clearly prefers {wanted}",
-        )
-        agreed = index
-    if expected.signal is None:
-        return
-    audio = np.zeros(0, np.float32) if output.signal is None else output.signal
-    require(audio.shape == expected.signal.shape, f"{subject} gives {len(audio)} samples of audio")
-    require(np.isfinite(audio).all(), f"the audio of {subject} holds NaN or infinity")
+    agreed = reference.agreed_outputs(output, LOGIT_SLACK[dtype], subject)
+    audio, expected = reference.agreed_audio(output, agreed, subject)
     if dtype == "float32":
-        samples = agreed * len(audio) // len(expected.ids)
-        error = np.abs(audio - expected.signal)[:samples].max(initial=0)
+        error = np.abs(audio - expected).max(initial=0)
         require(error <= AUDIO_TOLERANCE, f"the audio of {subject} is off the CPU's by {error:.1e}")
+    else:
+        require_near(audio, expected, TOLERANCE[dtype], f"the audio of {subject}")

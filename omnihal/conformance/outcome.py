@@ -1,4 +1,4 @@
-"""Runs one row in this process, and says how it ended."""
+"""Runs one check in this process, and says how it ended."""
 
 import traceback
 from pathlib import Path
@@ -8,15 +8,15 @@ import torch
 from omnihal.conformance.results import Outcome, Status
 from omnihal.platforms import Platform
 from omnihal.platforms.conformance import Row, Unsupported
-from omnihal.platforms.conformance.row import touch_device
+from omnihal.platforms.conformance.check import touch_device
 from omnihal.platforms.errors import Error, describe
 
 
-def run_row(row: Row, platform: Platform) -> Outcome:
+def run_check(check: Row, platform: Platform) -> Outcome:
     try:
-        row.run(platform)
-        platform.synchronize()  # A device reports a fault late, and it belongs to this row.
-        outcome = Outcome(Status.PASSED)
+        remark = check.run(platform)
+        platform.synchronize()  # A device reports a fault late, and it belongs to this check.
+        outcome = Outcome(Status.PASSED, remark or "")
     except Unsupported as error:
         outcome = Outcome(Status.UNSUPPORTED, str(error))
     except Exception as error:

@@ -1,6 +1,6 @@
-"""Picks rows by name: those that `--only` selects, and those that are expected to fail."""
+"""Picks checks by name: those that `--only` selects, and those that are expected to fail."""
 
-import codecs
+import json
 from collections.abc import Sequence
 from dataclasses import replace
 from fnmatch import fnmatchcase
@@ -10,7 +10,7 @@ from omnihal.conformance.results import Entry, Result, Status
 from omnihal.runtime.errors import InvalidRequest
 
 MOST_BYTES = 256 * 2**10
-"""Of an expected-failures file: several times what naming every row takes."""
+"""Of an expected-failures file: several times what naming every check takes."""
 
 
 def select(entries: Sequence[Entry], only: Sequence[str]) -> list[Entry]:
@@ -18,7 +18,7 @@ def select(entries: Sequence[Entry], only: Sequence[str]) -> list[Entry]:
     for pattern in only:
         if not (pattern and any(fnmatchcase(entry.name, f"{pattern}*") for entry in entries)):
             groups = ", ".join(dict.fromkeys(entry.name.split("/")[0] + "/" for entry in entries))
-            raise InvalidRequest(f"--only {pattern!r} matches no row; here they start with: {groups}")
+            raise InvalidRequest(f"--only {pattern!r} matches no check; here they start with: {groups}")
     return [e for e in entries if not only or any(fnmatchcase(e.name, f"{pattern}*") for pattern in only)]
 
 
@@ -31,10 +31,9 @@ def read_expectations(path: Path) -> list[str]:
         raise InvalidRequest(f"cannot read {path}: {error.strerror}") from None
     if len(data) > MOST_BYTES:
         raise InvalidRequest(
-            f"{path} is larger than {MOST_BYTES // 2**10} KiB; a glob names many rows at once"
+            f"{path} is larger than {MOST_BYTES // 2**10} KiB; a glob names many checks at once"
         )
-    wide = data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
-    text = data.decode("utf-16" if wide else "utf-8-sig", errors="replace")  # Only comments go beyond ASCII.
+    text = data.decode(json.detect_encoding(data), errors="replace")  # Only comments go beyond ASCII.
     return [pattern for line in text.splitlines() if (pattern := line.partition("#")[0].strip())]
 
 

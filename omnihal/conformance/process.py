@@ -4,12 +4,13 @@ import os
 import re
 import signal
 import subprocess
+import sys
 import tempfile
 import time
 from contextlib import suppress
 
 from omnihal.conformance.results import Entry, Opened, Outcome, Refused, Status, Target
-from omnihal.runtime.child_link import start_child
+from omnihal.runtime.worker.child_link import start_child
 
 _EXIT_SECONDS = 10
 _TAIL_BYTES = 16_384
@@ -27,7 +28,7 @@ class ChildProcess:
             defaults={"OMP_NUM_THREADS": str(threads)},
         )
         self.entry: Entry | None = None
-        """The row that it runs. None while it opens the platform."""
+        """The check that it runs. None while it opens the platform."""
         self._ask(target, timeout)
 
     def run(self, entry: Entry, timeout: float) -> None:
@@ -61,9 +62,8 @@ class ChildProcess:
 
     def _last_words(self) -> str:
         """What it printed last, and the innermost line of faulthandler's report."""
-        descriptor = self._output.fileno()
-        start = max(self._output_start, os.fstat(descriptor).st_size - _TAIL_BYTES)
-        text = os.pread(descriptor, _TAIL_BYTES, start).decode(errors="replace")
+        self._output.seek(max(self._output_start, os.fstat(self._output.fileno()).st_size - _TAIL_BYTES))
+        text = self._output.read(_TAIL_BYTES).decode(errors="replace")
         printed, _, report = text.partition("Fatal Python error")
         place = re.search(r'File "(.+)", line (\d+)', report)
         last_line = "".join(printed.strip().splitlines()[-1:])[:300]
@@ -71,7 +71,10 @@ class ChildProcess:
 
     def kill(self) -> None:
         with suppress(ProcessLookupError, PermissionError):
-            os.killpg(self._process.pid, signal.SIGKILL)
+            if sys.platform == "win32":
+                self._process.kill()
+            else:
+                os.killpg(self._process.pid, signal.SIGKILL)
 
     def stop(self) -> None:
         self.kill()

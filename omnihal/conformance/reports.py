@@ -1,4 +1,4 @@
-"""A report as a table, as JSON and as JUnit XML. Each says when the device is simulated."""
+"""A report as a table, as JSON, as JUnit XML and as Markdown. Each says when the device is simulated."""
 
 import json
 import re
@@ -8,10 +8,15 @@ from collections.abc import Iterator, Sequence
 from dataclasses import asdict
 from xml.etree.ElementTree import Element, SubElement, indent, tostring
 
+import omnihal
+from omnihal.conformance.privacy import scrub
 from omnihal.conformance.results import Report, Result, Status
+from omnihal.conformance.system import describe_system
 
 _NOT_XML = re.compile("[^\t\n\r\x20-\ud7ff\ue000-\ufffd\U00010000-\U0010ffff]")
 _NAMES_SHOWN = 3
+_UNWRAPPED = 10**6
+"""A line break would hide the two words of a token from `scrub`."""
 
 
 def as_json(report: Report) -> str:
@@ -44,8 +49,21 @@ def as_junit(report: Report) -> str:
     return _NOT_XML.sub("?", f'<?xml version="1.0" encoding="utf-8"?>\n{tostring(suites, "unicode")}\n')
 
 
+def as_markdown(report: Report, model: str | None) -> str:
+    """For a device's owner to send us, so it names nobody."""
+    facts = {"omnihal": omnihal.__version__, "System": describe_system(), "Model": model}
+    remarks = [f"{r.name}: {r.detail}" for r in report.results if r.status is Status.PASSED and r.detail]
+    blocks = [
+        f"# omnihal check: {report.device.title}",
+        "\n".join(f"- {name}: {value}" for name, value in facts.items() if value),
+        f"````\n{as_table(report, _UNWRAPPED)}\n````",
+        *["## Passed\n\n````\n" + "\n".join(remarks) + "\n````"] * bool(remarks),
+    ]
+    return scrub("\n\n".join(blocks)) + "\n"
+
+
 def as_table(report: Report, width: int) -> str:
-    """Passing rows are only counted. Failures come last, where a terminal leaves them in view."""
+    """Passing checks are only counted. Failures come last, where a terminal leaves them in view."""
     device = report.device
     about = [device.hardware, *(f"{name} {version}" for name, version in device.versions.items())]
     blocks = [
@@ -56,7 +74,7 @@ def as_table(report: Report, width: int) -> str:
             list(_explained(report.results, status, width))
             for status in (Status.EXPECTED_FAILURE, Status.UNEXPECTED_PASS, Status.FAILED)
         ),
-        [f"The expected failure {pattern} names no row." for pattern in report.unknown_expectations],
+        [f"The expected failure {pattern} names no check." for pattern in report.unknown_expectations],
         list(_verdict(report)),
     ]
     return "\n\n".join("\n".join(block) for block in blocks if block)
@@ -68,9 +86,9 @@ def _counts(results: Sequence[Result]) -> Iterator[str]:
         groups[result.name.split("/")[0]].append(result.status)
     usual = (Status.PASSED, Status.FAILED, Status.UNSUPPORTED)
     columns = [status for status in Status if status in usual or any(r.status is status for r in results)]
-    yield "rows    " + "".join(f"  {status.value}" for status in columns)
+    yield "checks    " + "".join(f"  {status.value}" for status in columns)
     for group, statuses in groups.items():
-        yield f"{group:8}" + "".join(f"  {statuses.count(s) or '-':>{len(s.value)}}" for s in columns)
+        yield f"{group:10}" + "".join(f"  {statuses.count(s) or '-':>{len(s.value)}}" for s in columns)
 
 
 def _unsupported(results: Sequence[Result], width: int) -> Iterator[str]:
@@ -85,7 +103,7 @@ def _unsupported(results: Sequence[Result], width: int) -> Iterator[str]:
 
 
 def _explained(results: Sequence[Result], status: Status, width: int) -> Iterator[str]:
-    """Rows with one cause and one remedy share them."""
+    """Checks with one cause and one remedy share them."""
     groups = defaultdict(list)
     for result in results:
         if result.status is status:
@@ -106,7 +124,7 @@ def _verdict(report: Report) -> Iterator[str]:
     if not report.conforms:
         verdict = "does not conform"
     else:
-        verdict = "passes the selected rows" if report.left_out else "conforms"
+        verdict = "passes the selected checks" if report.left_out else "conforms"
         verdict += ", apart from the expected failures" * bool(report.counts[Status.EXPECTED_FAILURE.value])
     counts += f", {report.left_out} not run" * bool(report.left_out)
     yield f"{report.device.title} {verdict}: {counts}."

@@ -17,6 +17,10 @@ class Status(str, Enum):
 class Target:
     device: str
     simulate: bool | str
+    compile_for: str | None = None
+    """A card to compile the Triton kernels for, in place of the device's checks."""
+    model: str | None = None
+    """A checkpoint to compare with the CPU too."""
 
 
 @dataclass(frozen=True)
@@ -25,20 +29,22 @@ class Device:
     hardware: str
     simulated: bool
     versions: dict[str, str]
+    compiled_only: bool = False
 
     @property
     def title(self) -> str:
-        return self.name + " (simulated)" * self.simulated
+        return self.name + " (simulated)" * self.simulated + " (compiled, not run)" * self.compiled_only
 
 
 @dataclass(frozen=True)
 class Entry:
-    """A row, as the parent knows it."""
+    """A check, as the parent knows it."""
 
     name: str
     remedy: str
     exclusive: bool = False
     last: bool = False
+    first: bool = False
 
 
 @dataclass(frozen=True)
@@ -63,7 +69,7 @@ class Outcome:
     status: Status
     detail: str = ""
     fatal: bool = False
-    """The child cannot run another row."""
+    """The child cannot run another check."""
 
 
 @dataclass(frozen=True)
@@ -72,7 +78,7 @@ class Result:
     status: Status
     detail: str
     remedy: str
-    """Empty unless the row failed, or passed unexpectedly."""
+    """Empty unless the check failed, or passed unexpectedly."""
     seconds: float
 
 
@@ -81,9 +87,9 @@ class Report:
     device: Device
     results: tuple[Result, ...]
     left_out: int = 0
-    """Rows that `--only` did not select."""
+    """Checks that `--only` did not select."""
     unknown_expectations: tuple[str, ...] = ()
-    """Entries of the expected-failures file that name no row."""
+    """Entries of the expected-failures file that name no check."""
 
     @property
     def conforms(self) -> bool:

@@ -1,6 +1,5 @@
-"""Spreads the rows over child processes, and replaces a child that crashes, hangs or spoils its device."""
+"""Spreads the checks over child processes, and replaces a child that crashes, hangs or spoils its device."""
 
-import os
 import time
 from collections import deque
 from collections.abc import Callable, Sequence
@@ -21,11 +20,12 @@ from omnihal.conformance.results import (
     Target,
 )
 from omnihal.platforms.errors import DeviceUnavailable
+from omnihal.platforms.host_cores import host_cores
 from omnihal.platforms.registry import child_environment
 
 _MOST_DEFAULT_JOBS = 16
 _BYTES_PER_JOB = 2 * 2**30  # Each child holds a context on the device.
-_OPEN_SECONDS = 120  # A short timeout is meant for the rows, and not for importing torch.
+_OPEN_SECONDS = 120  # A short timeout is meant for the checks, and not for importing torch.
 _POLL_SECONDS = 0.2
 
 _OPEN = Entry(
@@ -41,7 +41,7 @@ class Plan:
     only: Sequence[str] = ()
     expected_failures: Sequence[str] = ()
     timeout: float = 300
-    """Seconds for one row."""
+    """Seconds for one check."""
     jobs: int | None = None
 
 
@@ -50,32 +50,26 @@ def run_kit(plan: Plan, show: Callable[[str], None] = lambda message: None) -> R
     try:
         return run.report()
     finally:
-        for child in run.children:  # All at once, since a device's context takes a while to go.
-            child.kill()
-        for child in run.children:
-            child.stop()
+        run.stop_children()
 
 
 def schedule(entries: Sequence[Entry], warm_ups: Sequence[Entry]) -> list[Entry]:
-    """The longest rows are listed last and start first, except that they let their warm-ups get ahead."""
+    """Starts the longest checks, which are listed last, first. Those with warm-ups wait for the others."""
 
     def folder(entry: Entry) -> str:
         return entry.name.rpartition("/")[0]
 
     warmed = set(map(folder, entries)) & set(map(folder, warm_ups))
-    rows = list(reversed(entries))
-    rows.sort(key=lambda entry: (entry.last, folder(entry) in warmed))
-    return [entry for entry in reversed(warm_ups) if folder(entry) in warmed] + rows
-
-
-def _cores() -> int:
-    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+    checks = list(reversed(entries))
+    checks.sort(key=lambda entry: (entry.last, folder(entry) in warmed))
+    wanted = [entry for entry in reversed(warm_ups) if folder(entry) in warmed]
+    return sorted(wanted + checks, key=lambda entry: not entry.first)
 
 
 class _Run:
     def __init__(self, plan: Plan, show: Callable[[str], None]) -> None:
         self._plan, self._show = plan, show
-        self._jobs = plan.jobs or min(_cores(), _MOST_DEFAULT_JOBS)
+        self._jobs = plan.jobs or min(host_cores(), _MOST_DEFAULT_JOBS)
         self.children: list[ChildProcess] = []
         self._idle: list[ChildProcess] = []
         self._results: dict[str, Result] = {}
@@ -97,15 +91,25 @@ class _Run:
         entries = self._selected = select(first.entries, plan.only)
         self._title = first.device.title
         jobs = plan.jobs or max(1, min(self._jobs, first.free_bytes // _BYTES_PER_JOB))
-        self._run([entry for entry in entries if entry.exclusive], jobs=1)
+        self._run([entry for entry in entries if entry.exclusive and not entry.last], jobs=1)
         shared = [entry for entry in entries if not entry.exclusive]
         self._run(schedule(shared, first.warm_ups if jobs > 1 else ()), jobs)
+        if final := [entry for entry in entries if entry.exclusive and entry.last]:
+            self.stop_children()  # They hold memory, and the last checks may have spoiled them.
+            self._run(final, jobs=1)
         return Report(
             first.device,
             apply_expectations([self._results[entry.name] for entry in entries], plan.expected_failures),
             len(first.entries) - len(entries),
             unknown_expectations(first.entries, plan.expected_failures),
         )
+
+    def stop_children(self) -> None:
+        for child in self.children:  # All at once, since a device's context takes a while to go.
+            child.kill()
+        for child in self.children:
+            child.stop()
+        self.children, self._idle = [], []
 
     def _run(self, entries: Sequence[Entry], jobs: int) -> None:
         waiting = deque(entries)
@@ -137,7 +141,7 @@ class _Run:
                 self._idle.append(child)
 
     def _start_child(self) -> None:
-        threads, timeout = max(1, _cores() // self._jobs), max(self._plan.timeout, _OPEN_SECONDS)
+        threads, timeout = max(1, host_cores() // self._jobs), max(self._plan.timeout, _OPEN_SECONDS)
         self.children.append(ChildProcess(self._plan.target, threads, timeout))
 
     def _next_answer(self) -> tuple[ChildProcess, Opened | Refused | Outcome]:
@@ -157,5 +161,5 @@ class _Run:
         done = [self._results[entry.name] for entry in self._selected if entry.name in self._results]
         failed = sum(result.status is Status.FAILED for result in done)
         running = [child.entry.name for child in self.children if child.entry and child not in self._idle]
-        counts = f"{len(done)} of {len(self._selected)} rows, {failed} failed"
+        counts = f"{len(done)} of {len(self._selected)} checks, {failed} failed"
         self._show("; ".join([f"Checking {self._title}: {counts}", *running[:1]]))

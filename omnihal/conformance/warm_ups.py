@@ -1,7 +1,7 @@
-"""Compiles the model rows' kernels in all children at once, where one child would take minutes.
+"""Compiles the model checks' kernels in all children at once, where one child would take minutes.
 
-A warm-up only fills the compilers' caches on disk. It is no row: whatever goes wrong in it, the model's row
-meets again.
+A warm-up only fills the compilers' caches on disk. Its outcome is not reported, because the model's check
+meets any failure again.
 """
 
 from collections.abc import Iterator, Sequence
@@ -14,22 +14,22 @@ from omnihal.conformance.models import SUBJECTS, Subject, model_dtypes
 from omnihal.conformance.reference import built_in_job, serve
 from omnihal.platforms import Kernel, Platform
 from omnihal.platforms.conformance import Row
+from omnihal.platforms.conformance.check import working
 from omnihal.platforms.conformance.kernels import candidates
-from omnihal.platforms.conformance.row import working
 from omnihal.platforms.fallbacks import Fallbacks
 from omnihal.platforms.ops import OPS
 from omnihal.platforms.ops.op import Op
 from omnihal.platforms.ops.random_tensors import RandomTensors
 from omnihal.platforms.ops.selection import Selector
 from omnihal.platforms.ops.table import OpTable
-from omnihal.runtime.engine import open_engine
+from omnihal.runtime.engine.engine import open_engine
 
 SHARES = 8
 _BUCKETS = ("tokens", "rows", "sequences")
 
 
 def warm_ups(platform: Platform) -> Iterator[Row]:
-    """Each is named for the folder of rows that it serves, with its share in place of a row's own name."""
+    """Each is named `model/KIND/DTYPE/SHARE`, and compiles a share of those checks' kernels."""
     info = platform.info
     native = any(kernel.native for op in OPS.values() for kernel in candidates(platform, op).values())
     if info.simulated or "streams" in info.defaults or not native:
@@ -68,7 +68,8 @@ class _Listener(Platform):
 def _layers(subject: Subject) -> list[list[tuple[Op, Any]]]:
     """Specs that differ only in their buckets stay together, since they often share compiled code."""
     listener = _Listener()
-    with open_engine(listener, built_in_job(subject.model, "float32")) as engine:
-        for batch in ([subject.sampled], [subject.greedy, subject.sampled, subject.short]):
+    for batch in ([subject.sampled], [subject.greedy, subject.sampled, subject.short]):
+        # An engine that has met a prompt would take it from its prefix cache, in smaller steps.
+        with open_engine(listener, built_in_job(subject.model, "float32")) as engine:
             serve(engine, [*map(subject.request, batch)])
     return list(listener.layers.values())

@@ -1,1 +1,1 @@
-"""What stands between a caller and the engine for images."""
+"""Image calls: they check a request, send it to the engine, and turn its outputs into pictures."""

@@ -5,15 +5,17 @@ from importlib import resources
 from pathlib import Path
 
 from omnihal.platforms.device_names import reason_to_refuse
-from omnihal.platforms.registry import INTERFACE_VERSION
+from omnihal.platforms.registry import BUILT_IN_NAMES, INTERFACE_VERSION
+from omnihal.platforms.simulation import is_torchs_own
 from omnihal.runtime.errors import InvalidRequest
 
+_PLATFORM = "omnihal_@name@/__init__.py"
 _TEMPLATES = {
     "pyproject.toml": "pyproject",
     "README.md": "readme",
     ".gitignore": "gitignore",
     ".github/workflows/ci.yml": "workflow",
-    "omnihal_@name@/__init__.py": "platform",
+    _PLATFORM: "platform",
     "omnihal_@name@/kernels.py": "kernels",
     "tests/test_@name@.py": "test",
 }
@@ -45,6 +47,7 @@ def _render(name: str) -> dict[str, str]:
         "@name@": name,
         "@Name@": name.title().replace("_", ""),
         "@NAME@": name.upper(),
+        "@package@": "None" if is_torchs_own(name) else f'"torch_{name}"',
         "@interface@": str(INTERFACE_VERSION),
     }
 
@@ -54,7 +57,8 @@ def _render(name: str) -> dict[str, str]:
         return text
 
     templates = resources.files(__name__) / "templates"
+    chosen = _TEMPLATES | ({_PLATFORM: "extension"} if name in BUILT_IN_NAMES else {})
     return {
         fill(path): fill((templates / f"{template}.template").read_text(encoding="utf-8"))
-        for path, template in _TEMPLATES.items()
+        for path, template in chosen.items()
     }

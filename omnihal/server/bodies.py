@@ -1,16 +1,20 @@
-"""Limits on a request's body, applied as it arrives."""
+"""Limits on a request's body, applied as it arrives: its size, its pace, and the memory of all bodies.
 
-import asyncio
+Starlette's own limit on size answers in plain text, where OpenAI's clients expect the error envelope.
+"""
+
 from collections.abc import Callable
 from time import monotonic
 from typing import TypeVar
 
+import anyio
 from starlette.datastructures import Headers
 from starlette.types import Message, Receive, Scope
 
 from omnihal.server.budget import MIB, Share
 from omnihal.server.errors import ApiError
-from omnihal.server.json_shape import JsonShape
+from omnihal.server.json_input import count_values
+from omnihal.server.turnstile import Turnstile
 
 DEFAULT_BYTES = 8 * MIB
 MAX_JSON_BYTES = 64 * MIB  # On any route, since it is parsed on the event loop.
@@ -39,16 +43,19 @@ class LimitedBody:
     """Stands in for a request's `receive`. The router has chosen the endpoint by its first call.
 
     The sender may fall `seconds` behind the slowest pace. A quick start earns it no more than that.
+    A whole body passes the `turnstile` before it is parsed.
     """
 
-    def __init__(self, scope: Scope, receive: Receive, seconds: float, share: Share) -> None:
-        self._scope, self._receive, self._share = scope, receive, share
+    def __init__(
+        self, scope: Scope, receive: Receive, seconds: float, share: Share, turnstile: Turnstile
+    ) -> None:
+        self._scope, self._receive, self._share, self._turnstile = scope, receive, share, turnstile
         self._seconds = self._left = seconds
         headers = Headers(scope=scope)
         length = headers.get("content-length", "")
         self._declared = int(length) if length.isdecimal() else 0
-        self._shape = JsonShape() if is_json(headers) else None
-        self._size, self._complete = 0, False
+        self._is_json, self._complete = is_json(headers), False
+        self._size = self._values = 0
 
     async def __call__(self) -> Message:
         if self._complete:
@@ -58,16 +65,19 @@ class LimitedBody:
         piece, self._complete = message.get("body", b""), not message.get("more_body")
         self._size += len(piece)
         self._check_size(self._size)
-        if self._shape:
-            self._shape.add(piece)
-        self._share.resize(self._size + (self._shape.values * VALUE_BYTES if self._shape else 0))
+        if self._is_json:
+            self._values = count_values(piece, self._values)
+        self._share.resize(self._size + self._values * VALUE_BYTES)
+        if self._complete:
+            await self._turnstile.enter()
         return message
 
     async def _in_time(self) -> Message:
         start = monotonic()
         try:
-            message = await asyncio.wait_for(self._receive(), max(self._left, 0.001))
-        except asyncio.TimeoutError:
+            with anyio.fail_after(max(self._left, 0.001)):
+                message = await self._receive()
+        except TimeoutError:
             pace = f"{self._seconds:g} s behind {SLOWEST_BYTES_PER_SECOND // 1024} KiB a second"
             raise ApiError(408, f"the body fell {pace}", headers={"Connection": "close"}) from None
         earned = len(message.get("body", b"")) / SLOWEST_BYTES_PER_SECOND
@@ -76,5 +86,5 @@ class LimitedBody:
 
     def _check_size(self, size: int) -> None:
         limit = _LIMITS.get(self._scope.get("endpoint"), DEFAULT_BYTES)
-        if size > (limit := min(limit, MAX_JSON_BYTES) if self._shape else limit):
+        if size > (limit := min(limit, MAX_JSON_BYTES) if self._is_json else limit):
             raise ApiError(413, f"the body is larger than this route's {limit / MIB:g} MiB", code="too_large")

@@ -1,13 +1,10 @@
-"""How uvicorn speaks on a connection, and when it gives up on one."""
+"""uvicorn's settings, and the two limits that it has no setting for."""
 
 import asyncio
 import socket
-import sys
 from functools import partial
-from http import HTTPStatus
 from typing import Any
 
-import h11
 import uvicorn
 from starlette.types import ASGIApp
 from uvicorn.protocols.http.h11_impl import H11Protocol
@@ -16,7 +13,7 @@ from websockets.frames import Frame
 
 from omnihal.server.budget import MIB, Budget, Share
 from omnihal.server.errors import ApiError
-from omnihal.server.gate import MAX_HEAD_BYTES, head_too_large
+from omnihal.server.gate import MAX_HEAD_BYTES
 
 IDLE_SECONDS = 75  # Longer than clients and proxies keep a connection, so they close it first.
 FLUSH_SECONDS = 3
@@ -36,7 +33,7 @@ def configure(app: ASGIApp, listener: socket.socket, stall_seconds: float, budge
         access_log=False,
         server_header=False,
         http=_Connection,
-        h11_max_incomplete_event_size=MAX_HEAD_BYTES,
+        h11_max_incomplete_event_size=2 * MAX_HEAD_BYTES,  # Below this, the `Gate` says what is wrong.
         timeout_keep_alive=IDLE_SECONDS,
         timeout_graceful_shutdown=FLUSH_SECONDS,
         ws=partial(_Socket, budget),  # type: ignore[arg-type]
@@ -66,20 +63,6 @@ class _Connection(H11Protocol):
     def connection_lost(self, exc: Exception | None) -> None:
         self._timer.cancel()
         super().connection_lost(exc)
-
-    def send_400_response(self, msg: str) -> None:
-        """uvicorn calls it while it handles the parser's error, which may come after a reply has begun."""
-        if self.conn.our_state in (h11.IDLE, h11.SEND_RESPONSE):
-            cause = sys.exc_info()[1]
-            too_large = isinstance(cause, h11.ProtocolError) and cause.error_status_hint == 431
-            error = head_too_large() if too_large else ApiError(400, f"the request is not HTTP/1.1: {cause}")
-            response, status = error.response(), HTTPStatus(error.status_code)
-            headers = [*response.raw_headers, (b"connection", b"close")]
-            head = h11.Response(status_code=status, headers=headers, reason=status.phrase)
-            self.transport.write((self.conn.send(head) or b"") + response.body)
-        if self.cycle:
-            self.cycle.disconnected = True  # Its route may be about to answer.
-        self.transport.close()
 
     def _start_timer(self) -> None:
         self._timer = self.loop.call_later(self.timeout_keep_alive, self._close_if_idle)

@@ -13,11 +13,11 @@ STATS_SECONDS = 2
 class EngineStats:
     def __init__(self, supervisor: Supervisor) -> None:
         self._supervisor = supervisor
-        self._stats: Stats | None = None
+        self._stats: list[Stats] = []
         self._inspection: asyncio.Future[None] | None = None
 
-    async def read(self) -> Stats | None:
-        """Those of now, or the last ones if the engine takes more than `STATS_SECONDS` to give them."""
+    async def read(self) -> list[Stats]:
+        """Each model's current figures, or the last ones if the worker takes over `STATS_SECONDS`."""
         with suppress(asyncio.TimeoutError):
             await asyncio.wait_for(self._refresh(), STATS_SECONDS)
         return self._stats
@@ -31,6 +31,6 @@ class EngineStats:
 
     def _inspect(self) -> None:
         try:
-            self._stats = self._supervisor.client.inspect() if self._supervisor.client else None
+            self._stats = [model.stats() for model in self._supervisor.models]
         except EngineError:
-            self._stats = None
+            self._stats = []

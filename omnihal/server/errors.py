@@ -12,6 +12,7 @@ from pydantic import ValidationError
 from starlette.exceptions import HTTPException
 from starlette.requests import ClientDisconnect, HTTPConnection
 from starlette.responses import JSONResponse
+from starlette.websockets import WebSocketDisconnect
 
 from omnihal.platforms.errors import Error
 from omnihal.runtime.errors import InvalidRequest, OutOfMemory
@@ -27,6 +28,7 @@ _TYPES = {401: "authentication_error", 403: "permission_error", 429: "rate_limit
 # The library's refusals name what is at fault, mostly as their subject. The first that matches counts.
 _AT_FAULT = (
     (r"(?:each of |each |a side of )?(\w+) (?:must|has|is|cannot|nests|names|refers|takes|runs) ", r"\1"),
+    (r"each (?:id|value) of (\w+) ", r"\1"),
     (r"unknown (\w+) ['\"]|(cfg_norm|img_cfg_scale) ", r"\1\2"),
     (r".*(?:; leave|takes no|^cloning needs) (\w+)(?: out$|[;,])", r"\1"),
     (r"give \w+ or (\w+), not both", r"\1"),
@@ -35,6 +37,7 @@ _AT_FAULT = (
     (r"a token id ", "prompt"),
     (r"the text ", "input"),
     (r"the reference |a Base checkpoint ", "ref_audio"),
+    (r"(?:decoding |cannot decode )?the recording\b", "file"),
     (r"a voice's name ", "name"),
     (r"a VoiceDesign checkpoint ", "voice"),
     (r"(?:in )?the model's chat template |a message's ", "messages"),
@@ -75,7 +78,7 @@ def as_api_error(error: BaseException) -> ApiError:
         return ApiError(error.status_code, str(error.detail), headers=error.headers)
     if isinstance(error, RequestValidationError | ValidationError):
         return _schema_error(error)
-    if isinstance(error, ClientDisconnect):
+    if isinstance(error, ClientDisconnect | WebSocketDisconnect):
         return ApiError(HUNG_UP, "the client hung up")
     if isinstance(error, StoreFault):  # The folder is the server's, not the client's.
         log.error("a request failed: %s", error)
@@ -121,8 +124,6 @@ def handle_errors(app: FastAPI) -> None:
 def _schema_error(error: RequestValidationError | ValidationError) -> ApiError:
     problems = error.errors()
     first = problems[0]
-    if first["type"] == "json_invalid":
-        return ApiError(400, f"the body is not valid JSON: {first.get('ctx', {}).get('error')}")
     start = 1 if isinstance(error, RequestValidationError) else 0  # Past "body" or "query".
     # Of a union's branches, the one that got furthest is the one that the client meant.
     alike = [each for each in problems if each["loc"][: start + 1] == first["loc"][: start + 1]]

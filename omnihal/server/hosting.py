@@ -1,25 +1,25 @@
 """Hosts the application in uvicorn, from the listening socket to the last signal."""
 
 import asyncio
-import gc
 import logging
 import os
-import resource
 import signal
 import socket
 import sys
 import threading
-from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import suppress
 from time import monotonic
 
 import uvicorn
 
 from omnihal.platforms.ops.selection import dtype_name
 from omnihal.runtime.errors import InvalidRequest
+from omnihal.server import access_log
+from omnihal.server.access import is_loopback
 from omnihal.server.app import create_app
 from omnihal.server.connections import configure
-from omnihal.server.gate import is_loopback
+from omnihal.server.heap import collect_in_lulls
+from omnihal.server.server import Server
 from omnihal.server.service import Service
 
 log = logging.getLogger("omnihal")
@@ -41,65 +41,76 @@ def listen(host: str, port: int) -> socket.socket:
     return listener
 
 
-def host(service: Service, listener: socket.socket) -> None:
+def host(server: Server, listener: socket.socket) -> None:
     """Returns after a signal. Raises if the model does not load, or its worker cannot be kept running."""
-    if service.options.api_key is None and not is_loopback(listener.getsockname()[0]):
+    if server.options.api_key is None and not is_loopback(listener.getsockname()[0]):
         log.warning("anyone who can reach %s can use this server; set --api-key", _url(listener))
+    if server.options.api_key is None and "*" in server.options.allowed_origins:
+        log.warning("any site that you visit can use this server; set --api-key, or name the origins")
+    if server.options.access_log:
+        access_log.to_standard_output()
     _allow_connections()
-    config = configure(create_app(service), listener, service.options.stall_seconds, service.budget)
-    gc.freeze()  # A full collection of what the imports made would hold up every stream.
-    asyncio.run(_Server(config, service, listener).run_until_stopped())
-    if service.supervisor.failure:
-        raise service.supervisor.failure
+    config = configure(create_app(server), listener, server.options.stall_seconds, server.budget)
+    asyncio.run(_Host(uvicorn.Server(config), server, listener).run())
+    if server.supervisor.failure:
+        raise server.supervisor.failure
 
 
-class _Server(uvicorn.Server):
-    def __init__(self, config: uvicorn.Config, service: Service, listener: socket.socket) -> None:
-        super().__init__(config)
-        self._service, self._listener = service, listener
+class _Host:
+    """Runs uvicorn, and ends it once the server has drained or failed."""
+
+    def __init__(self, web: uvicorn.Server, server: Server, listener: socket.socket) -> None:
+        self._web, self._server, self._listener = web, server, listener
         self._deadline = float("inf")
 
-    @contextmanager
-    def capture_signals(self) -> Iterator[None]:
-        """uvicorn's own handling cuts WebSockets short, and then dies of the signal."""
-        for number in (signal.SIGINT, signal.SIGTERM):
-            asyncio.get_running_loop().add_signal_handler(number, self._stop)
-        yield
-
-    async def run_until_stopped(self) -> None:
+    async def run(self) -> None:
         watching = asyncio.create_task(self._watch())
-        await self.serve([self._listener])
+        collecting = asyncio.create_task(collect_in_lulls(lambda: self._server.admitted > 0))
+        await self._web.serve([self._listener])
         watching.cancel()
+        collecting.cancel()
 
     def _stop(self) -> None:
-        again = self._service.phase == "stopping"
+        again = self._server.phase == "stopping"
         self._deadline = monotonic() + (0 if again else DRAIN_SECONDS)
-        self._service.drain()
-        if not again and self._service.admitted:
+        self._server.drain()
+        if not again and self._server.admitted:
             log.warning("stopping: requests have %d s to finish, or until a second signal", DRAIN_SECONDS)
 
     async def _watch(self) -> None:
-        service, announced = self._service, False
-        while service.phase not in ("stopping", "failed"):
-            if not announced and service.phase == "ready":
-                print(f"omnihal: {_announcement(service, self._listener)}", file=sys.stderr, flush=True)
+        loop = asyncio.get_running_loop()
+        # These replace uvicorn's handlers, which cut WebSockets short and then die of the signal.
+        for number in (signal.SIGINT, signal.SIGTERM):
+            if sys.platform == "win32":  # Its event loop takes no signal handlers.
+                signal.signal(number, lambda *_: loop.call_soon_threadsafe(self._stop))
+            else:
+                loop.add_signal_handler(number, self._stop)
+        server, announced = self._server, False
+        while server.phase not in ("stopping", "failed"):
+            if not announced and server.phase == "ready":
+                for service in server.services:
+                    print(f"omnihal: {_announcement(service, self._listener)}", file=sys.stderr, flush=True)
                 announced = True
             await asyncio.sleep(_POLL_SECONDS)
-        if service.phase == "failed" and announced:
+        if server.phase == "failed" and announced:
             await asyncio.sleep(LINGER_SECONDS)  # For a probe to see the 503.
-        while service.admitted and monotonic() < self._deadline:
+        while server.admitted and monotonic() < self._deadline:
             await asyncio.sleep(_POLL_SECONDS)
-        if service.phase == "stopping":
+        if server.phase == "stopping":
             # A download, or a worker stuck on its device, would hold up the exit. The worker follows us.
             last_resort = threading.Timer(EXIT_SECONDS, os._exit, [0])
             last_resort.daemon = True
             last_resort.start()
-        await asyncio.to_thread(service.close)
-        self.should_exit = True
+        await asyncio.to_thread(server.close)
+        self._web.should_exit = True
 
 
 def _allow_connections() -> None:
     """The usual limit of 1024 descriptors would refuse a burst before the queue could answer it."""
+    if sys.platform == "win32":  # It has no such limit.
+        return
+    import resource
+
     soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
     with suppress(ValueError, OSError):
         if 0 <= soft < _DESCRIPTORS:

@@ -1,22 +1,20 @@
-"""The one way that a request's audio or image becomes bytes. It blocks, so call it from a job's work."""
+"""The one way that a request's audio or image becomes bytes."""
 
-import asyncio
 import base64
 import os
 import re
 import stat
-from collections.abc import Callable
-from contextlib import suppress
+import sys
+from functools import partial
 from pathlib import Path
 from urllib.parse import unquote
 
+import anyio
 import httpx
-from starlette.datastructures import UploadFile
 
-from omnihal.runtime.cancellation import Cancellation
-from omnihal.server.budget import MIB
+from omnihal.runtime.worker.pools import offload
+from omnihal.server.budget import MIB, Share
 from omnihal.server.errors import ApiError
-from omnihal.server.job import Run
 from omnihal.server.options import ServerOptions
 
 DOWNLOAD_SECONDS = 20
@@ -35,18 +33,18 @@ class _TooLarge(Exception):
     pass
 
 
-def load_media(
-    source: str | UploadFile, options: ServerOptions, run: Run, *, param: str, max_bytes: int
+async def load_media(
+    source: str | bytes, options: ServerOptions, share: Share, *, param: str, max_bytes: int
 ) -> bytes:
     """`source` is an upload, a data, file or http(s) URL, or a path. `param` is the field that held it."""
     try:
         if not isinstance(source, str):
-            data = source.file.read(max_bytes + 1)
+            data = source
         elif source[:5].lower() == "data:":
-            data = _decode(source)
+            data = await offload("inputs", _decode, source)
         else:
-            data = _fetch(source, options, max_bytes + 1, run.cancellation)
-            run.share.add(len(data))  # The others were counted with the body.
+            data = await _fetch(source, options, max_bytes + 1)
+            share.add(len(data))  # The others were counted with the body.
         if len(data) > max_bytes:
             raise _TooLarge
         return data
@@ -57,17 +55,17 @@ def load_media(
         raise ApiError(413, message, param=param, code="too_large") from None
 
 
-def _fetch(source: str, options: ServerOptions, most: int, cancellation: Cancellation) -> bytes:
+async def _fetch(source: str, options: ServerOptions, most: int) -> bytes:
     """Stops reading a file or a download at `most` bytes."""
     if len(source) > _LONGEST_URL:
         raise _Refused(f"is too long for a path or a URL; send {_DATA_URL}")
     if source.lower().startswith(("http://", "https://")):
-        return asyncio.run(_download_in_time(source, options.allowed_media_domain, most, cancellation))
+        return await _download_in_time(source, options.allowed_media_domain, most)
     if local := re.match(r"file:(?://(?:localhost)?)?(?=/)", source, re.IGNORECASE):
         source = unquote(source[local.end() :])
     elif re.match(r"[a-zA-Z][\w+.-]{0,30}://", source):
         raise _Refused(f"is a kind of URL that is never read; send {_DATA_URL}")
-    return _read(source, options.allowed_local_media_path, most)
+    return await offload("inputs", _read, source, options.allowed_local_media_path, most)
 
 
 def _decode(url: str) -> bytes:
@@ -112,7 +110,10 @@ def _read(name: str, folder: Path | None, most: int) -> bytes:
         if Path(os.path.realpath(path, strict=True)) != path or not stat.S_ISREG(path.lstat().st_mode):
             raise _Refused("is not a regular file")
         # The flags hold if it has become a link or a pipe since.
-        with open(os.open(path, os.O_RDONLY | os.O_NOFOLLOW | os.O_NONBLOCK), "rb") as file:
+        flags = 0
+        if sys.platform != "win32":
+            flags = os.O_NOFOLLOW | os.O_NONBLOCK
+        with open(os.open(path, os.O_RDONLY | flags), "rb") as file:
             return file.read(most) or b""
     except OSError as error:
         raise _Refused(f"cannot be read: {error.strerror}") from None
@@ -120,35 +121,22 @@ def _read(name: str, folder: Path | None, most: int) -> bytes:
         raise _Refused(f"is not a valid path; send {_DATA_URL}") from None
 
 
-async def _download_in_time(url: str, hosts: tuple[str, ...], most: int, cancellation: Cancellation) -> bytes:
-    """On a loop of its own, since httpx's timeouts bound each read and not their sum."""
-    download = asyncio.ensure_future(_download(url, hosts, most))
-    cancel = _canceller(download)
-    cancellation.watch(cancel)
+async def _download_in_time(url: str, hosts: tuple[str, ...], most: int) -> bytes:
     try:
-        return await asyncio.wait_for(download, DOWNLOAD_SECONDS)
-    except asyncio.TimeoutError:
+        with anyio.fail_after(DOWNLOAD_SECONDS):  # httpx's timeouts bound each read, and not their sum.
+            return await _download(url, hosts, most)
+    except TimeoutError:
         raise _Refused(f"took more than {DOWNLOAD_SECONDS:g} s to download; send {_DATA_URL}") from None
     except (httpx.InvalidURL, ValueError, OverflowError):
         raise _Refused("is not a valid URL, or redirects to one that is not") from None
     except httpx.HTTPError as error:
         raise _Refused(f"could not be downloaded: {str(error) or type(error).__name__}") from None
-    finally:
-        cancellation.unwatch(cancel)
-        cancellation.check()
-
-
-def _canceller(task: asyncio.Future[bytes]) -> Callable[[], None]:
-    def cancel() -> None:
-        with suppress(RuntimeError):  # The loop has closed.
-            task.get_loop().call_soon_threadsafe(task.cancel)
-
-    return cancel
 
 
 async def _download(address: str, hosts: tuple[str, ...], most: int) -> bytes:
     url = _allowed(httpx.URL(address), hosts, "names")
-    async with httpx.AsyncClient(headers={"Accept-Encoding": "identity"}, timeout=None) as client:
+    new_client = partial(httpx.AsyncClient, headers={"Accept-Encoding": "identity"}, timeout=None)
+    async with await offload("inputs", new_client) as client:  # It reads the system's certificates.
         for _ in range(MAX_REDIRECTS + 1):
             async with client.stream("GET", url, follow_redirects=False) as response:
                 if response.next_request is None:

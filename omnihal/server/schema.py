@@ -3,7 +3,7 @@
 from collections.abc import Iterable, Mapping
 from typing import Annotated, Any, TypeVar
 
-from pydantic import BaseModel, ConfigDict, Field, model_validator
+from pydantic import AfterValidator, BaseModel, ConfigDict, Field, model_validator
 
 from omnihal.server.errors import ApiError
 from omnihal.server.unsupported import Neutral, refuse_unsupported
@@ -11,6 +11,10 @@ from omnihal.server.unsupported import Neutral, refuse_unsupported
 T = TypeVar("T")
 Items = Annotated[list[T], Field(fail_fast=True)]
 """A plain list reports every bad item, which holds up the event loop for seconds."""
+Seed = Annotated[
+    Annotated[int, Field(ge=-(2**63), lt=2**64)] | None, AfterValidator(lambda n: None if n == -1 else n)
+]
+"""Clients of llama.cpp and of Stable Diffusion's servers send -1 for a random one."""
 Synonym = tuple[str, str, object]
 """The name that a value came under, its field's own name, and the value."""
 

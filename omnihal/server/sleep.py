@@ -8,11 +8,12 @@ from pydantic import BaseModel, Field
 
 from omnihal.platforms.errors import Error
 from omnihal.server.errors import ApiError
+from omnihal.server.json_input import JsonRoute
 from omnihal.server.schema import Items
-from omnihal.server.service import Served, Service
+from omnihal.server.server import Served, Server
 
 log = logging.getLogger("omnihal")
-router = APIRouter()
+router = APIRouter(route_class=JsonRoute)
 
 
 class Stages(BaseModel):
@@ -28,56 +29,56 @@ class SleepBody(Stages):
 
 
 @router.get("/is_sleeping")
-async def is_sleeping(service: Served) -> dict[str, bool]:
+async def is_sleeping(server: Served) -> dict[str, bool]:
     """True from when the memory is free until a wake has succeeded."""
-    return {"is_sleeping": service.supervisor.asleep}
+    return {"is_sleeping": server.supervisor.asleep}
 
 
 @router.post("/sleep")
 async def sleep(
-    request: Request, service: Served, level: Annotated[int, Query(ge=1, le=2)] = 1
+    request: Request, server: Served, level: Annotated[int, Query(ge=1, le=2)] = 1
 ) -> dict[str, bool]:
     """Answers once the memory is free. Level 1 moves the weights to the host, and level 2 drops them."""
     if b"level" in await request.body():
         raise ApiError(400, "this route takes level in its query, as in /sleep?level=2", param="level")
-    await _sleep(service, level)
-    return await is_sleeping(service)
+    await _sleep(server, level)
+    return await is_sleeping(server)
 
 
 @router.post("/wake_up")
-async def wake_up(service: Served) -> dict[str, bool]:
+async def wake_up(server: Served) -> dict[str, bool]:
     """Answers once the model is warm."""
-    await _wake(service)
-    return await is_sleeping(service)
+    await _wake(server)
+    return await is_sleeping(server)
 
 
 @router.post("/v1/omni/sleep")
-async def omni_sleep(request: Request, service: Served, body: SleepBody | None = None) -> dict[str, Any]:
+async def omni_sleep(request: Request, server: Served, body: SleepBody | None = None) -> dict[str, Any]:
     if "level" in request.query_params:
         raise ApiError(400, 'this route takes level in its body, as in {"level": 1}', param="level")
     body = body or SleepBody()
-    await _sleep(service, body.level)
+    await _sleep(server, body.level)
     return body.acknowledged()
 
 
 @router.post("/v1/omni/wakeup")
-async def omni_wakeup(service: Served, body: Stages | None = None) -> dict[str, Any]:
-    return (body or Stages()).acknowledged() if await _wake(service) else {"status": "SKIPPED", "acks": []}
+async def omni_wakeup(server: Served, body: Stages | None = None) -> dict[str, Any]:
+    return (body or Stages()).acknowledged() if await _wake(server) else {"status": "SKIPPED", "acks": []}
 
 
-async def _sleep(service: Service, level: int) -> None:
-    if not service.options.may_sleep:
+async def _sleep(server: Server, level: int) -> None:
+    if not server.options.may_sleep:
         message = "a call reaches one replica, whose devices Ray would still hold; lower num_replicas instead"
         raise ApiError(400, message, code="sleep_unavailable")
     try:
-        await service.sleeper.sleep(level)
+        await server.sleeper.sleep(level)
     except Error as error:
         raise _failure("sleep", error) from error
 
 
-async def _wake(service: Service) -> bool:
+async def _wake(server: Server) -> bool:
     try:
-        return await service.sleeper.wake()
+        return await server.sleeper.wake()
     except Error as error:
         raise _failure("wake", error) from error
 

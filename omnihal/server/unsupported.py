@@ -9,31 +9,39 @@ Neutral = Mapping[str, tuple[object, ...]]
 UNSUPPORTED = "unsupported_parameter"
 
 _OFF = """
-    tools functions logit_bias presence_penalty frequency_penalty audio prediction store suffix
+    tools functions audio prediction store suffix
     web_search_options moderation images videos audios hidden_states return_hidden_states prompt_embeds
-    min_p top_a min_tokens stop_token_ids stop_regex bad_words allowed_token_ids logits_processors
+    top_a stop_regex bad_words allowed_token_ids logits_processors
     custom_logit_processor use_beam_search early_stopping mirostat repeat_last_n no_repeat_ngram_size
     include_stop_str_in_output no_stop_trim truncate_prompt_tokens continue_final_message documents
-    chat_template chat_template_kwargs mm_processor_kwargs return_tokens_as_token_ids return_token_ids
-    guided_json guided_regex guided_choice guided_grammar structured_outputs structural_tag grammar ebnf
-    lora_path lora priority cache_salt extra_params max_new_tokens echo prompt_logprobs top_logprobs
+    chat_template chat_template_kwargs mm_processor_kwargs return_tokens_as_token_ids
+    structural_tag ebnf
+    lora_path lora priority extra_params max_new_tokens echo top_logprobs
     max_completion_tokens max_output_tokens min_new_tokens stop_sequences system prompt messages image
     image_data extra_body sampling_params sampling_params_list stage_params progress
+    dry_multiplier xtc_probability dynatemp_range n_probs n_indent grammar_triggers post_sampling_probs
+    return_tokens response_fields num_predict options format max_gen_len stop_sequence stop_strings
+    suppress_tokens begin_suppress_tokens bad_words_ids sequence_bias max_length min_length penalty_alpha
+    epsilon_cutoff eta_cutoff repetition_detection custom_params
 """
 
 REQUEST: Neutral = {
     **dict.fromkeys(_OFF.split(), (0,)),
-    **dict.fromkeys(("length_penalty", "typical_p", "repeat_penalty", "best_of"), (1,)),
+    **dict.fromkeys(("length_penalty", "typical_p", "typ_p", "tfs_z", "repeat_penalty", "best_of"), (1,)),
     **dict.fromkeys(("num_beams", "num_return_sequences"), (1,)),
-    **dict.fromkeys(("add_generation_prompt", "skip_special_tokens"), (True,)),
+    "add_generation_prompt": (True,),
     **dict.fromkeys(("tool_choice", "function_call"), ("none", "auto")),
+    **dict.fromkeys(("top_n_sigma", "t_max_predict_ms"), (-1, 0)),
+    **dict.fromkeys(("sampling_seed", "random_seed", "eos_token_id"), ()),
+    **dict.fromkeys(("reasoning", "thinking", "thinking_token_budget"), ()),
     "modalities": (["text"],),
     "verbosity": ("medium",),
     **dict.fromkeys(("add_special_tokens", "do_sample", "enable_thinking", "reasoning_effort"), ()),
 }
-MESSAGE: Neutral = dict.fromkeys(
-    ("tool_calls", "function_call", "tool_call_id", "audio", "refusal", "images"), ()
-)
+MESSAGE: Neutral = {
+    **dict.fromkeys(("function_call", "audio", "refusal", "images"), ()),
+    **dict.fromkeys(("prefix", "partial"), (False,)),  # They ask for the message to be continued.
+}
 
 _NOT_DRAWN = """
     mask mask_image markup reference_image negative_prompt system_prompt use_system_prompt lora lora_path
@@ -46,12 +54,24 @@ PICTURE: Neutral = {
     "generator_device": ("cpu",),
     # A thought is greedy, and the noise follows the seed alone. 1 is what clients send for no choice.
     **dict.fromkeys(("temperature", "top_p"), (0, 1)),
+    "min_p": (0,),
     "top_k": (-1, 0, 1),
     "repetition_penalty": (1,),
 }
 
 _NOT_SPOKEN = "min_p presence_penalty frequency_penalty logit_bias stop max_tokens lora lora_path extra_body"
 SPEECH: Neutral = {**dict.fromkeys(_NOT_SPOKEN.split(), (0,)), "n": (1,)}
+
+_NOT_HEARD = """
+    include known_speaker_names known_speaker_references diarize word_timestamps hotwords use_beam_search
+    top_k min_p presence_penalty frequency_penalty no_repeat_ngram_size max_completion_tokens
+"""
+TRANSCRIPTION: Neutral = {
+    **dict.fromkeys(_NOT_HEARD.split(), (0,)),
+    **dict.fromkeys(("n", "beam_size", "best_of", "top_p", "repetition_penalty", "length_penalty"), (1,)),
+    **dict.fromkeys(("to_language", "task"), ()),
+    "chunking_strategy": ("auto",),
+}
 
 
 def refuse_unsupported(given: Mapping[str, object] | None, neutral: Neutral, where: str = "") -> None:

@@ -1,1 +1,1 @@
-"""What stands between a caller and the engine for speech: parts of a text, references and saved voices."""
+"""The speech calls: splitting a text into parts, reference clips, and saved voices."""

@@ -10,10 +10,12 @@ from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, replace
 from enum import IntEnum
 
+from omnihal.speech.cleaning import Cleaner
+
 SHORTEST = 300
 LONGEST = 600
 
-_BLOCK = 1024
+_BLOCK = 512
 """How much of a long piece is taken at a time."""
 _LOOKAHEAD = 8
 """How far past a gap the next letter is looked for, over quotes and dashes."""
@@ -69,24 +71,48 @@ class _Gap(IntEnum):
     SENTENCE = 5
 
 
-def spans(pieces: Iterable[str]) -> Iterator[Span]:
-    """Gives text as soon as it is known to belong to the current part. Blank input gives nothing."""
-    text, ends, search, given = "", [], _Search(), 0
-    for more, more_ends, total in _cleaned(pieces):
-        text += more
-        ends += more_ends
-        while text:
-            end, final = search.advance(text, complete=total is not None)
-            if total is not None and end == len(text):
-                yield Span(text[given:], True, True, total)
+class Splitter:
+    """Gives text as soon as it is known to belong to the current part. Blank input gives nothing.
+
+    Take all the spans of one call before the next.
+    """
+
+    def __init__(self) -> None:
+        self._cleaner, self._search = Cleaner(), _Search()
+        self._text, self._given = "", 0
+        self._ends: list[int] = []
+
+    def add(self, piece: str) -> Iterator[Span]:
+        for start in range(0, len(piece), _BLOCK):
+            more, ends = self._cleaner.add(piece[start : start + _BLOCK])
+            if more:
+                yield from self._spans(more, ends, complete=False)
+
+    def finish(self) -> Iterator[Span]:
+        yield from self._spans(*self._cleaner.finish(), complete=True)
+
+    def _spans(self, more: str, ends: list[int], complete: bool) -> Iterator[Span]:
+        self._text += more
+        self._ends += ends
+        while text := self._text:
+            end, final = self._search.advance(text, complete)
+            if complete and end == len(text):
+                yield Span(text[self._given :], True, True, self._cleaner.count)
                 return
-            if final or end > given:
-                yield Span(text[given:end], final, False, ends[end - 1])
-                given = end
+            if final or end > self._given:
+                yield Span(text[self._given : end], final, False, self._ends[end - 1])
+                self._given = end
             if not final:
-                break
-            text = text[end:].lstrip()
-            ends, search, given = ends[-len(text) :], _Search(), 0
+                return
+            self._text = text[end:].lstrip()
+            self._ends, self._search, self._given = self._ends[-len(self._text) :], _Search(), 0
+
+
+def spans(pieces: Iterable[str]) -> Iterator[Span]:
+    splitter = Splitter()
+    for piece in pieces:
+        yield from splitter.add(piece)
+    yield from splitter.finish()
 
 
 def whole_parts(text: str) -> Iterator[Span]:
@@ -97,34 +123,6 @@ def whole_parts(text: str) -> Iterator[Span]:
         if span.ends_part:
             yield replace(span, text="".join(pieces))
             pieces = []
-
-
-def _cleaned(pieces: Iterable[str]) -> Iterator[tuple[str, list[int], int | None]]:
-    """Gives text, where in the input each character of it ends, and last of all the input's length.
-
-    Blanks are held until something follows them.
-    """
-    count, previous, started = 0, "", False
-    held: list[str] = []
-    ends: list[int] = []
-    for piece in pieces:
-        for start in range(0, len(piece), _BLOCK):
-            ready = 0
-            for character in piece[start : start + _BLOCK]:
-                count += 1
-                if character == "\ufeff":
-                    continue
-                second_half, previous = previous == "\r" and character == "\n", character
-                if not character.isspace():
-                    started, ready = True, len(held) + 1
-                elif second_half or not started or len(held) - ready == LONGEST:  # No part holds more.
-                    continue
-                held.append("\n" if character == "\r" else character)
-                ends.append(count)
-            if ready:
-                yield "".join(held[:ready]), ends[:ready], None
-                del held[:ready], ends[:ready]
-    yield "", [], count
 
 
 class _Search:
@@ -162,7 +160,7 @@ class _Search:
 
 def _judge(before: str, blanks: str, after: str) -> _Gap:
     """`after` runs up to the next letter or digit."""
-    if blanks.count("\n") > 1 or "\u2029" in blanks:
+    if blanks == "\n\n":
         return _Gap.SENTENCE
     bare = _CLOSING.sub("", before)
     mark, letter = bare[-1:] or " ", after[-1]
@@ -178,7 +176,7 @@ def _judge(before: str, blanks: str, after: str) -> _Gap:
         return _Gap.DOUBTFUL_SENTENCE if goes_on else _Gap.SENTENCE
     if mark in _PAUSES:
         return _Gap.CLAUSE
-    return _Gap.AWKWARD if blanks in "\u00a0\u202f" or before[-1] in "«‹" else _Gap.WORD
+    return _Gap.AWKWARD if before[-1] in "«‹" else _Gap.WORD
 
 
 def _abbreviates(before: str, letter: str) -> bool:

@@ -7,8 +7,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 from omnihal.audio.file import audio_writer
+from omnihal.runtime.extra_outputs import Logprobs
 from omnihal.runtime.messages import FinishReason
-from omnihal.runtime.readings import Logprobs
 
 
 @dataclass(frozen=True, eq=False)
@@ -24,7 +24,7 @@ class Speech:
     logprobs: list[Logprobs] | None = None
     """If asked for: of each frame's first code."""
     hidden_states: NDArray[np.float32] | None = None
-    """If asked for: [frames, hidden], the talker's states that the frames were drawn from."""
+    """If asked for: [frames, hidden], the talker's states that the frames were sampled from."""
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """The suffix picks the format."""

@@ -1,121 +1,163 @@
-"""Runs speech calls: joins the parts of a text into one stream, bounds it and sets its pace."""
+"""Runs speech calls: joins the parts of a text into one stream, and applies `max_frames` and `speed`."""
 
 import logging
-from collections.abc import Generator, Iterable, Iterator
+from collections.abc import AsyncIterable, Iterable
 from dataclasses import replace
+from typing import Any
 
 import numpy as np
 
-from omnihal.models.qwen3_tts import SpeechFrontEnd, SpeechOptions
-from omnihal.models.qwen3_tts.script import Script
-from omnihal.runtime.cancellation import Cancellation
-from omnihal.runtime.client import Client
-from omnihal.runtime.messages import FinishReason, Output
-from omnihal.runtime.readings import Readings
+from omnihal.models.protocols import Speaks
+from omnihal.models.protocols.speech import SpeechOptions
+from omnihal.runtime.errors import InvalidRequest
+from omnihal.runtime.extra_outputs import ExtraOutputs
+from omnihal.runtime.messages import FinishReason
+from omnihal.runtime.worker.caller import Caller
+from omnihal.runtime.worker.client import Client
+from omnihal.runtime.worker.pools import Pool
+from omnihal.speech.cleaning import may_divide_words
 from omnihal.speech.narration import Narration, Part
-from omnihal.speech.order import Order
+from omnihal.speech.order import LiveText, Order
+from omnihal.speech.parts import LONGEST
 from omnihal.speech.references import References
 from omnihal.speech.results import Speech, SpeechChunk
 from omnihal.speech.voices import Voices
+from omnihal.stream import Call
 from omnihal.text.results import TextChunk
 
 log = logging.getLogger("omnihal")
 
+MOST_STREAMED_PARTS = 16
+"""That run at once. A listener needs no more, and may hang up."""
+
 SpeechText = str | Iterable[str] | Iterable[TextChunk]
+AnySpeechText = SpeechText | AsyncIterable[str] | AsyncIterable[TextChunk]
 
 
 class Speaker:
-    def __init__(self, front_end: SpeechFrontEnd, client: Client, voices: Voices) -> None:
-        self._front_end, self._client, self._saved = front_end, client, voices
-        self._references = References(front_end, voices)
+    def __init__(self, processor: Speaks, client: Client, voices: Voices) -> None:
+        self._processor, self._client, self._saved = processor, client, voices
+        self._references = References(processor, voices)
         self._parallel = max(2, client.ready.limits.max_batch // 2)  # Half is left to other calls.
-        self.task, self.takes_instructions = front_end.task, front_end.takes_instructions
-        self.languages = front_end.layout.languages
-        self.sample_rate = front_end.blueprint.codec.sample_rate
+        self.task, self.takes_instructions = processor.task, processor.takes_instructions
+        self.languages = processor.languages
+        self.sample_rate = processor.sample_rate
 
     @property
     def voices(self) -> tuple[str, ...]:
         if self.task == "base":
             return tuple(voice.name for voice in self._saved.list())
-        return tuple(self._front_end.layout.voices) if self.task == "custom_voice" else ()
+        return self._processor.voices
 
-    def speak(self, text: SpeechText, options: SpeechOptions) -> Speech:
-        chunks = list(self.stream(text, options, streamed=False))
-        audio, codes = np.concatenate([c.audio for c in chunks]), np.concatenate([c.codes for c in chunks])
-        last, read = chunks[-1], Readings.join([Readings(c.logprobs, c.hidden_states) for c in chunks])
-        assert last.finish_reason is not None
-        return Speech(audio, self.sample_rate, codes, last.finish_reason, last.prompt_tokens, **vars(read))
+    async def speak(self, text: AnySpeechText, options: SpeechOptions, caller: Caller) -> Speech:
+        with await self.stream(text, options, caller, streamed=False) as speaking:
+            chunks = [chunk async for chunk in speaking]
+        return await caller.offload("outputs" if chunks[1:] else None, _joined, chunks)
 
-    def stream(
-        self,
-        text: SpeechText,
-        options: SpeechOptions,
-        streamed: bool,
-        cancellation: Cancellation | None = None,
-    ) -> Generator[SpeechChunk, None, None]:
-        """Checks its arguments now, and starts at the first `next`. Unless `streamed`, a chunk is a part."""
+    async def stream(
+        self, text: AnySpeechText, options: SpeechOptions, caller: Caller, streamed: bool = True
+    ) -> "Speaking":
+        """Checks its arguments. Unless `streamed`, a chunk is a part."""
         self._client.check_awake()
-        context = self._client.ready.limits.max_context
-        order = Order.check(self._front_end, self._references, text, options, context, streamed)
-        return self._run(order, cancellation or Cancellation())
+        if caller.loop is None and isinstance(text, AsyncIterable):
+            if not isinstance(text, Iterable):
+                raise InvalidRequest("text is an async iterable; use model.aio.speak or .stream_speech")
+            text = iter(text)
+        options = await self._references.with_words(options, caller)
+        length = sum(len(each) for each in (text, options.get("instructions")) if isinstance(each, str))
+        speed = options.get("speed")
+        keeps_speed = speed is None or (isinstance(speed, int | float) and speed == 1)
+        is_brief = length <= LONGEST and not (isinstance(text, str) and may_divide_words(text))
+        pool: Pool | None = None if is_brief and keeps_speed and self.task != "base" else "inputs"
+        checking = (self._processor, self._references, text, options, self._client.ready.limits.max_context)
+        order = await caller.offload(pool, Order.check, *checking, streamed)
+        parallel = min(self._parallel, MOST_STREAMED_PARTS) if streamed else self._parallel
+        return Speaking(self._client, caller, order, parallel, self.sample_rate)
 
-    def _run(self, order: Order, cancellation: Cancellation) -> Generator[SpeechChunk, None, None]:
-        cancellation.check()
-        script = order.voiced(self._client, cancellation)
-        narration = Narration(script, self._client, self._parallel, Cancellation())
-        cancellation.watch(narration.stop.cancel)
-        text = order.text
-        try:
-            parts = narration.of_text(text) if isinstance(text, str) else narration.of_pieces(text)
-            for chunk in _bounded(self._joined(parts, script), script.max_frames):
-                if chunk.finish_reason:
-                    narration.stop.cancel()  # The caller need not ask for another chunk.
-                yield replace(chunk, audio=order.tempo.add(chunk.audio, bool(chunk.finish_reason)))
-        finally:
-            cancellation.unwatch(narration.stop.cancel)
-            narration.stop.cancel()
 
-    def _joined(self, parts: Iterator[Part], script: Script) -> Iterator[SpeechChunk]:
-        reason: FinishReason = "stop"
-        tokens = characters = 0
-        part: Part | None = next(parts)
-        while part:
-            for output in part.outputs():
-                end = part.end if output.finish_reason else None
-                reason = "length" if output.finish_reason == "length" else reason
-                last = reason if end and end.ends_text else None
-                so_far = tokens + script.length(part.tokens)
-                yield self._chunk(output, last, so_far, end.characters if end else characters)
-                if last:
-                    return
-            # A live part's speech may end before its text. Its figures are final once the next part comes.
-            spoken, part = part, next(parts, None)
-            assert spoken.end is not None
-            tokens, characters = tokens + script.length(spoken.tokens), spoken.end.characters
-            if part and output.finish_reason == "length":
-                log.warning("the part that ends at character %d was cut off", characters)
-        yield _first_frames(self._chunk(output, reason, tokens, characters), 0)
+class Speaking(Call[SpeechChunk]):
+    def __init__(self, client: Client, caller: Caller, order: Order, parallel: int, sample_rate: int) -> None:
+        super().__init__(caller)
+        self._client, self._parallel, self._sample_rate = client, parallel, sample_rate
+        self._text: str | LiveText = order.text
+        self._script, self._cloning, self._tempo = order.script, order.cloning, order.tempo
+        self._narration: Narration | None = None
+        self._part: Part | None = None
+        self._latest: SpeechChunk | None = None
+        self._part_has_ended = self._part_was_cut = False
+        self._reason: FinishReason = "stop"
+        self._frames = 0
+        self._tokens, self._characters = 0, order.resume_from
+        """Of the parts that have been left."""
 
-    def _chunk(
-        self, output: Output, reason: FinishReason | None, tokens: int, characters: int
-    ) -> SpeechChunk:
-        assert output.signal is not None
-        return SpeechChunk(
-            output.signal, self.sample_rate, output.ids, reason, tokens, characters, **vars(output.readings)
+    async def _next(self) -> SpeechChunk:
+        chunk = await self._next_of_the_parts(self._narration or await self._start())
+        if (bound := self._script.max_frames) is not None and self._frames + len(chunk.codes) >= bound:
+            chunk = replace(_first_frames(chunk, bound - self._frames), finish_reason="length")
+        self._frames += len(chunk.codes)
+        last = chunk.finish_reason is not None
+        if self._tempo.changes_speed:
+            chunk = replace(
+                chunk, audio=await self._caller.offload("outputs", self._tempo.add, chunk.audio, last)
+            )
+        self._ended = last
+        return chunk
+
+    async def _start(self) -> Narration:
+        if self._cloning:
+            self._script = self._script.with_clone(await self._cloning.clone(self._client, self._caller))
+        text, self._text = self._text, ""  # Only its reader holds a live source, and lets go when it stops.
+        self._narration = Narration(
+            text, self._script, self._client, self._caller, self._parallel, self._characters
         )
+        return self._narration
+
+    async def _next_of_the_parts(self, narration: Narration) -> SpeechChunk:
+        if self._part and self._latest and self._part_has_ended:
+            left = await narration.leave(self._part)
+            self._tokens += self._script.length(self._part.tokens)
+            self._part, self._characters = None, left.characters
+            if left.ends_text:  # Its speech ended before its text did, so only the counts are still to give.
+                end_mark = replace(_first_frames(self._latest, 0), finish_reason=self._reason)
+                return replace(end_mark, prompt_tokens=self._tokens, characters=self._characters)
+            if self._part_was_cut:
+                log.warning("the part that ends at character %d was cut off", self._characters)
+        part = self._part = self._part or await narration.next_part()
+        output = await narration.next_output(part)
+        assert output.signal is not None
+        self._part_has_ended = output.finish_reason is not None
+        self._part_was_cut = output.finish_reason == "length"
+        if self._part_was_cut:
+            self._reason = "length"
+        end = part.end if self._part_has_ended else None
+        self._latest = SpeechChunk(
+            output.signal,
+            self._sample_rate,
+            output.ids,
+            self._reason if end and end.ends_text else None,
+            self._tokens + self._script.length(part.tokens),
+            end.characters if end else self._characters,
+            output.extras.logprobs,
+            output.extras.hidden_states,
+        )
+        return self._latest
+
+
+def _joined(chunks: list[SpeechChunk]) -> Speech:
+    audio, codes = np.concatenate([c.audio for c in chunks]), np.concatenate([c.codes for c in chunks])
+    last = chunks[-1]
+    extras = ExtraOutputs.join([ExtraOutputs(c.logprobs, c.hidden_states) for c in chunks])
+    assert last.finish_reason is not None
+    return Speech(
+        audio, last.sample_rate, codes, last.finish_reason, last.prompt_tokens, **_of_speech(extras)
+    )
 
 
 def _first_frames(chunk: SpeechChunk, count: int) -> SpeechChunk:
     samples = count and len(chunk.audio) // len(chunk.codes) * count
-    read = Readings(chunk.logprobs, chunk.hidden_states)[:count]
-    return replace(chunk, audio=chunk.audio[:samples], codes=chunk.codes[:count], **vars(read))
+    extras = ExtraOutputs(chunk.logprobs, chunk.hidden_states)[:count]
+    return replace(chunk, audio=chunk.audio[:samples], codes=chunk.codes[:count], **_of_speech(extras))
 
 
-def _bounded(chunks: Iterator[SpeechChunk], max_frames: int | None) -> Iterator[SpeechChunk]:
-    frames = 0
-    for chunk in chunks:
-        if max_frames is not None and frames + len(chunk.codes) >= max_frames:
-            yield replace(_first_frames(chunk, max_frames - frames), finish_reason="length")
-            return
-        frames += len(chunk.codes)
-        yield chunk
+def _of_speech(extras: ExtraOutputs) -> dict[str, Any]:
+    return {"logprobs": extras.logprobs, "hidden_states": extras.hidden_states}

@@ -13,7 +13,8 @@ Format 1, which every later omnihal reads:
   as damaged, so higher limits need a new format.
 
 A file gets its name only when it is complete, and never changes afterwards. So readers need no lock, and
-neither do several machines that share the folder.
+neither do several machines that share the folder. Until then it is `.KEY.RANDOM.part`, and that is what a
+killed save leaves. Only the owner may read either.
 """
 
 import hashlib
@@ -36,6 +37,7 @@ VERSION = 1
 MAX_NAME_CHARACTERS, MAX_TEXT_CHARACTERS = 100, 10_000
 NAME_PATTERN = re.compile(r"[0-9a-f]{64}\.voice")
 _MAX_LINE_BYTES = 1 << 20
+_PRIVATE = 0o600
 _CONTROLS = re.compile("[\0-\x1f\x7f-\x9f\u2028-\u202e\u2066-\u2069]")
 """With the line separators, and the marks that reverse the text after them."""
 
@@ -127,32 +129,53 @@ def _checked(record: Mapping[str, Any]) -> Header:
 def write(path: Path, header: Header, clip: bytes, replace: bool) -> None:
     """Raises FileExistsError in all but one of the writers that race for a name, unless they replace."""
     _refuse_newer(path)
-    partial = path.with_name(f".{secrets.token_hex(16)}.part")
-    file = partial.open("xb")
-    try:
-        with file:
-            file.write(f"omnihal voice {VERSION}\n{json.dumps(header)}\n".encode())
-            file.write(clip)
-            file.flush()
-            os.fsync(file.fileno())
-        if replace:
-            partial.replace(path)
-        else:
-            try:
-                os.link(partial, path)
-            except OSError:
-                # The name is taken, or the file system has no hard links. An empty file claims it there.
-                path.touch(exist_ok=False)
-                partial.replace(path)
-    finally:
-        partial.unlink(missing_ok=True)
+    while True:
+        draft = path.with_name(f".{path.stem}.{secrets.token_hex(8)}.part")
+        try:
+            with open(draft, "xb", opener=lambda name, flags: os.open(name, flags, _PRIVATE)) as file:
+                file.write(f"omnihal voice {VERSION}\n{json.dumps(header)}\n".encode())
+                file.write(clip)
+                file.flush()
+                os.fsync(file.fileno())
+            with suppress(FileNotFoundError):  # A `remove` of this voice took the draft, so write another.
+                _publish(draft, path, replace)
+                break
+        finally:
+            with suppress(FileNotFoundError):
+                draft.unlink()
     _sync_folder(path.parent)
+
+
+def _publish(draft: Path, path: Path, replace: bool) -> None:
+    if not replace:
+        try:
+            os.link(draft, path)
+            return
+        except FileNotFoundError:
+            raise
+        except OSError:
+            # The name is taken, or the file system has no hard links. An empty file claims it there.
+            path.touch(_PRIVATE, exist_ok=False)
+    draft.replace(path)
 
 
 def remove(path: Path) -> None:
+    """With the drafts that killed saves of it left. Raises FileNotFoundError if there is neither."""
     _refuse_newer(path)
-    path.unlink()
+    drafts = [draft for draft in path.parent.glob(".*.part") if _is_draft_of(path, draft)]
+    for draft in drafts:
+        draft.unlink(missing_ok=True)
+    path.unlink(missing_ok=bool(drafts))
     _sync_folder(path.parent)
+
+
+def _is_draft_of(path: Path, draft: Path) -> bool:
+    """A draft of omnihal 0.1 has a random name, so only its header tells whose it is."""
+    if re.fullmatch(r"\.[0-9a-f]{32}\.part", draft.name):
+        with suppress(OSError, ValueError, KeyError, TypeError), draft.open("rb") as file:
+            file.readline(32)
+            return file_name(json.loads(file.readline(_MAX_LINE_BYTES))["name"]) == path.name
+    return draft.name.startswith(f".{path.stem}.")
 
 
 def _refuse_newer(path: Path) -> None:

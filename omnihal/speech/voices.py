@@ -12,6 +12,7 @@ from pathlib import Path
 from typing import Any
 
 from omnihal.audio.reference import Reference
+from omnihal.output_file import check_not_an_input
 from omnihal.runtime import checks
 from omnihal.runtime.errors import InvalidRequest
 from omnihal.speech import voice_file
@@ -22,7 +23,7 @@ __all__ = ["StoreFault", "UnknownVoice", "Voice", "VoiceExists", "Voices"]
 log = logging.getLogger("omnihal")
 
 MAX_VOICES = 10_000
-"""A listing opens every file."""
+"""In one folder. Listing the voices opens every file."""
 _NAMES_SHOWN = 20
 
 
@@ -85,6 +86,8 @@ class Voices:
         description, consent = check_text("description", description), check_text("consent", consent)
         checks.flag("replace", replace)
         path, reference = self.folder / file_name(name), Reference.of(ref_audio)
+        if isinstance(ref_audio, str | os.PathLike):
+            check_not_an_input(path, [ref_audio])
         clip = reference.decoded()
         header = Header(
             name=name,
@@ -99,7 +102,7 @@ class Voices:
         )
         with _reported("save", self.folder):
             with suppress(FileExistsError):  # If it is a file, the next step says so.
-                self.folder.mkdir(parents=True)
+                self.folder.mkdir(0o700, parents=True)
             if not path.exists() and len(self._files()) >= MAX_VOICES:
                 raise InvalidRequest(
                     f"there are {MAX_VOICES} saved voices, which is the most; remove one first"

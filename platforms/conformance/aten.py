@@ -1,22 +1,23 @@
-"""A row for each aten op and dtype that the models use: the device's result against the CPU's."""
+"""A check for each aten op and dtype that the models use: the device's result against the CPU's."""
 
+from dataclasses import replace
 from functools import partial
 
 import torch
 from torch import Tensor
 
-from omnihal.platforms.conformance.aten_cases import CASES, Case, Operands
+from omnihal.platforms.conformance.aten_cases import CASES, LARGE_CALLS, Case, Operands
+from omnihal.platforms.conformance.check import Row, Unsupported, require_close, working
 from omnihal.platforms.conformance.kernels import candidates, objection
-from omnihal.platforms.conformance.row import Row, Unsupported, require_close, working
 from omnihal.platforms.interface import Platform
 from omnihal.platforms.ops import OPS
+from omnihal.platforms.ops.comparison import HOST
 from omnihal.platforms.ops.op import Op
 from omnihal.platforms.ops.projection import PROJECT
 from omnihal.platforms.ops.selection import dtype_name
-from omnihal.platforms.ops.verify import HOST
 
 
-def aten_rows() -> list[Row]:
+def aten_checks() -> list[Row]:
     return [
         Row(f"aten/{case.name}/{dtype_name(dtype)}", partial(_check, case, dtype), _remedy(case))
         for case in CASES
@@ -31,11 +32,15 @@ def _remedy(case: Case) -> str:
 
 def _check(case: Case, dtype: torch.dtype, platform: Platform) -> None:
     compute = dtype if dtype.is_floating_point else torch.float32
+    calls = {"against the CPU": case}
+    if case.name in LARGE_CALLS and dtype.is_floating_point:
+        calls["at a real model's sizes and values"] = replace(case, call=LARGE_CALLS[case.name])
     with working(platform, compute):
-        expected = _results(case, dtype, HOST)
         try:
-            for actual, wanted in zip(_results(case, dtype, platform.device), expected, strict=True):
-                require_close(actual, wanted, "against the CPU", PROJECT.tolerance(compute))
+            for subject, call in calls.items():
+                expected = _results(call, dtype, HOST)
+                for actual, wanted in zip(_results(call, dtype, platform.device), expected, strict=True):
+                    require_close(actual, wanted, subject, PROJECT.tolerance(compute))
         except Exception:
             if case.only_for and all(_has_kernels(platform, OPS[name]) for name in case.only_for):
                 ops = " and ".join(case.only_for)
@@ -49,7 +54,7 @@ def _results(case: Case, dtype: torch.dtype, device: torch.device) -> tuple[Tens
 
 
 def _has_kernels(platform: Platform, op: Op) -> bool:
-    """Whether selection never comes down to the reference. The kernels' own rows say if they are right."""
+    """Whether selection never comes down to the reference. The kernels' own checks say if they are right."""
     info = platform.info
     kernels = [k for k in candidates(platform, op).values() if k.capturable or not info.graphs]
     specs = [spec._replace(dtype=dtype) for spec in op.examples for dtype in info.dtypes]

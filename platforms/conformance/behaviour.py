@@ -1,4 +1,4 @@
-"""Rows for ordinary torch behaviour that the runtime relies on, and that young backends get wrong."""
+"""Checks for ordinary torch behaviour that the runtime relies on, and that young backends get wrong."""
 
 from concurrent.futures import ThreadPoolExecutor
 
@@ -6,17 +6,18 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from omnihal.platforms.conformance.row import RowList, ramp, require_close, working
+from omnihal.platforms.conformance.check import CheckList, ramp, require_close, working
 from omnihal.platforms.interface import Platform
+from omnihal.platforms.ops.comparison import HOST
 from omnihal.platforms.ops.projection import PROJECT
 from omnihal.platforms.ops.random_tensors import RandomTensors
 from omnihal.platforms.ops.sampling import MIX_SECOND
-from omnihal.platforms.ops.verify import HOST
+from omnihal.platforms.ops.selection import dtype_name
 
-BEHAVIOUR_ROWS = RowList()
+BEHAVIOUR_CHECKS = CheckList()
 
 
-@BEHAVIOUR_ROWS.add(
+@BEHAVIOUR_CHECKS.add(
     "torch/views", "Have the backend's views share their base's memory, and in-place ops honour strides."
 )
 def _views(platform: Platform) -> None:
@@ -38,7 +39,7 @@ def _views(platform: Platform) -> None:
             require_close(actual, expected[subject], subject)
 
 
-@BEHAVIOUR_ROWS.add(
+@BEHAVIOUR_CHECKS.add(
     "torch/int64",
     "Compute int64 in all 64 bits, never as int32 or floats: sampling noise is an integer hash.",
 )
@@ -52,9 +53,19 @@ def _int64(platform: Platform) -> None:
         require_close(hashed(x.to(platform.device)), hashed(x), "products of 32-bit numbers")
 
 
-@BEHAVIOUR_ROWS.add(
+@BEHAVIOUR_CHECKS.add(
+    "torch/rounding", "Convert to 16 bits by rounding to the nearest: cutting bits off shrinks every value."
+)
+def _rounding(platform: Platform) -> None:
+    x = RandomTensors(HOST).normal((256,), torch.float32, mean=8)
+    for dtype in platform.info.dtypes:
+        with working(platform, dtype):
+            require_close(x.to(platform.device).to(dtype), x.to(dtype), f"float32 to {dtype_name(dtype)}")
+
+
+@BEHAVIOUR_CHECKS.add(
     "torch/true-float32",
-    "In configure_worker, turn TF32 off with hold_flag when settings.dtype is float32, and enter super()'s.",
+    "In configure_worker, turn TF32 off with hold_flag, whatever settings.dtype is, and enter super()'s.",
 )
 def _true_float32(platform: Platform) -> None:
     make, before = RandomTensors(HOST), torch.get_float32_matmul_precision()
@@ -62,16 +73,18 @@ def _true_float32(platform: Platform) -> None:
     expected, tolerance = (x.double() @ weight.double().T).float(), PROJECT.tolerance(torch.float32)
     torch.set_float32_matmul_precision("high")  # As a program that hosts the library may have done.
     try:
-        with working(platform):
-            x, weight = x.to(platform.device), weight.to(platform.device)
-            require_close(F.linear(x, weight), expected, "linear", tolerance)
-            batched = x.view(2, 64, 512) @ torch.stack([weight.T] * 2)
-            require_close(batched.view(128, 256), expected, "a batched product", tolerance)
+        for dtype in platform.info.dtypes:  # 16-bit models compute some parts in float32.
+            with working(platform, dtype):
+                x, weight = x.to(platform.device), weight.to(platform.device)
+                worker = f"in a {dtype_name(dtype)} worker"
+                require_close(F.linear(x, weight), expected, f"linear {worker}", tolerance)
+                batched = x.view(2, 64, 512) @ torch.stack([weight.T] * 2)
+                require_close(batched.view(128, 256), expected, f"a batched product {worker}", tolerance)
     finally:
         torch.set_float32_matmul_precision(before)
 
 
-@BEHAVIOUR_ROWS.add(
+@BEHAVIOUR_CHECKS.add(
     "torch/non-finite",
     "Build the backend without fast-math: unwritten KV pages may hold NaN, and masked scores are -inf.",
 )
@@ -84,7 +97,7 @@ def _non_finite(platform: Platform) -> None:
         require_close(weights, torch.tensor([[0.5, 0, 0, 0.5, 0]]), "a softmax over masked scores", 1e-6)
 
 
-@BEHAVIOUR_ROWS.add(
+@BEHAVIOUR_CHECKS.add(
     "torch/second-thread",
     "Bind the device in configure_worker, and keep no state for one thread only: an engine has its own.",
 )

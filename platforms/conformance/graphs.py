@@ -1,14 +1,14 @@
-"""Rows for `capture` and its graphs."""
+"""Checks for `capture` and its graphs."""
 
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 
 import torch
 
-from omnihal.platforms.conformance.row import Failed, RowList, Unsupported, ramp, require_close, working
+from omnihal.platforms.conformance.check import CheckList, Failed, Unsupported, ramp, require_close, working
 from omnihal.platforms.interface import Platform
 
-GRAPH_ROWS = RowList()
+GRAPH_CHECKS = CheckList()
 
 _OR_GO_WITHOUT = " Or set info.graphs to False."
 
@@ -47,7 +47,7 @@ class _Step:
             graph.release()
 
 
-@GRAPH_ROWS.add(
+@GRAPH_CHECKS.add(
     "platform/capture/new-inputs",
     "Have a replay read and write the very tensors of the capture, on the current stream." + _OR_GO_WITHOUT,
 )
@@ -57,7 +57,7 @@ def _new_inputs(platform: Platform) -> None:
             replay(start, "a replay after its input has changed")
 
 
-@GRAPH_ROWS.add(
+@GRAPH_CHECKS.add(
     "platform/capture/runs-nothing", "Have capture() record the work and not run it." + _OR_GO_WITHOUT
 )
 def _runs_nothing(platform: Platform) -> None:
@@ -74,7 +74,7 @@ def _runs_nothing(platform: Platform) -> None:
             graph.release()
 
 
-@GRAPH_ROWS.add(
+@GRAPH_CHECKS.add(
     "platform/capture/shared-pool",
     "Keep the graphs' pool apart from ordinary tensors, and alive while any graph is." + _OR_GO_WITHOUT,
 )
@@ -92,7 +92,7 @@ def _shared_pool(platform: Platform) -> None:
             require_close(bystander, ramp(7), "a tensor that was made after the captures")
 
 
-@GRAPH_ROWS.add(
+@GRAPH_CHECKS.add(
     "platform/capture/made-inside",
     "Have a replay write its results into the tensors that were made in the capture." + _OR_GO_WITHOUT,
 )
@@ -110,7 +110,7 @@ def _made_inside(platform: Platform) -> None:
             graph.release()
 
 
-@GRAPH_ROWS.add(
+@GRAPH_CHECKS.add(
     "platform/capture/release", "Start a new pool when the last graph has been released." + _OR_GO_WITHOUT
 )
 def _release(platform: Platform) -> None:
@@ -121,7 +121,7 @@ def _release(platform: Platform) -> None:
             platform.release_memory()
 
 
-@GRAPH_ROWS.add(
+@GRAPH_CHECKS.add(
     "platform/capture/execution-mode",
     "Capture and replay in the caller's mode, and have execution_mode() give the same one every time.",
 )
@@ -140,7 +140,7 @@ def _execution_mode(platform: Platform) -> None:
         graph.release()
 
 
-@GRAPH_ROWS.add(
+@GRAPH_CHECKS.add(
     "platform/capture/after-an-error",
     "End the capture and restore the stream when the enclosed work raises, then let the error through.",
 )
@@ -155,7 +155,7 @@ def _after_an_error(platform: Platform) -> None:
     _survive(platform, fail)
 
 
-@GRAPH_ROWS.add(
+@GRAPH_CHECKS.add(
     "platform/capture/after-a-sync",
     "Override capture(), and undo what the driver leaves behind when it refuses one." + _OR_GO_WITHOUT,
     last=True,

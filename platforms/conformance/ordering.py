@@ -1,14 +1,14 @@
-"""Rows for streams, events and `synchronize`. Their synchronous defaults must pass too."""
+"""Checks for streams, events and `synchronize`. Their synchronous defaults must pass too."""
 
 import time
 
 import torch
 from torch import Tensor
 
-from omnihal.platforms.conformance.row import RowList, require, working
+from omnihal.platforms.conformance.check import CheckList, require, working
 from omnihal.platforms.interface import Platform
 
-ORDERING_ROWS = RowList()
+ORDERING_CHECKS = CheckList()
 
 _ADDITIONS = 100
 _QUERY_SECONDS = 30
@@ -34,7 +34,7 @@ def _holds(staged: Tensor, value: int) -> bool:
     return float(staged[-1]) == value and bool((staged == value).all())
 
 
-@ORDERING_ROWS.add(
+@ORDERING_CHECKS.add(
     "platform/current_stream", "Return the stream on which this thread's torch calls run, and copy on it."
 )
 def _current_stream(platform: Platform) -> None:
@@ -49,25 +49,25 @@ def _current_stream(platform: Platform) -> None:
         require(_holds(staged, 5 + _ADDITIONS), "its copies are out of order with torch's calls")
 
 
-@ORDERING_ROWS.add(
+@ORDERING_CHECKS.add(
     "platform/stream", "Have Stream.wait(event) hold the stream until the event's latest record has passed."
 )
 def _stream(platform: Platform) -> None:
     with working(platform):
         x, staged = _buffers(platform)
         compute, copies = platform.current_stream(), platform.stream()
-        computed, landed = platform.event(), platform.event()
+        computed, copied = platform.event(), platform.event()
         for step in (1, 2, 3):  # The runtime records the same events again at every step.
             _queue_additions(x)
             compute.record(computed)
             copies.wait(computed)
             copies.copy(staged, x)
-            copies.record(landed)
-            landed.synchronize()
+            copies.record(copied)
+            copied.synchronize()
             require(_holds(staged, step * _ADDITIONS), "a copy that waited for an event saw unfinished work")
 
 
-@ORDERING_ROWS.add(
+@ORDERING_CHECKS.add(
     "platform/event/synchronize", "Have Event.synchronize() block until the work before the record is done."
 )
 def _event_synchronize(platform: Platform) -> None:
@@ -78,11 +78,11 @@ def _event_synchronize(platform: Platform) -> None:
         stream.copy(staged, x)
         stream.record(event)
         event.synchronize()
-        require(_holds(staged, _ADDITIONS), "it returns before the copy ahead of the event has landed")
+        require(_holds(staged, _ADDITIONS), "it returns before the copy ahead of the event has completed")
         require(event.query(), "query() is false after synchronize()")
 
 
-@ORDERING_ROWS.add(
+@ORDERING_CHECKS.add(
     "platform/event/query", "Have Event.query() turn true once the work before the record is done, no sooner."
 )
 def _event_query(platform: Platform) -> None:
@@ -95,10 +95,10 @@ def _event_query(platform: Platform) -> None:
         deadline = time.monotonic() + _QUERY_SECONDS
         while not event.query():
             require(time.monotonic() < deadline, f"it is still false after {_QUERY_SECONDS} s")
-        require(_holds(staged, _ADDITIONS), "it is true before the copy ahead of the event has landed")
+        require(_holds(staged, _ADDITIONS), "it is true before the copy ahead of the event has completed")
 
 
-@ORDERING_ROWS.add("platform/synchronize", "Have synchronize() wait for every stream of the device.")
+@ORDERING_CHECKS.add("platform/synchronize", "Have synchronize() wait for every stream of the device.")
 def _synchronize(platform: Platform) -> None:
     with working(platform):
         x, staged = _buffers(platform)
@@ -108,4 +108,4 @@ def _synchronize(platform: Platform) -> None:
         copies.wait(computed)
         copies.copy(staged, x)
         platform.synchronize()
-        require(_holds(staged, _ADDITIONS), "it returns before another stream's copy has landed")
+        require(_holds(staged, _ADDITIONS), "it returns before another stream's copy has completed")

@@ -6,10 +6,13 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from omnihal.platforms.ops.cache_samples import rotation_sample, sample_cache
+from omnihal.platforms.ops.float8 import from_fp8, to_fp8
 from omnihal.platforms.ops.op import Op, Runner, awkward, bucket
+from omnihal.platforms.ops.outliers import add_common_key, add_sinks, sample_queries
 from omnihal.platforms.ops.paged_batch import HeadNorms, KVCache, PagedBatch, Rope
-from omnihal.platforms.ops.projection import rms_norm
 from omnihal.platforms.ops.random_tensors import RandomTensors
+from omnihal.platforms.ops.rotation import rotate
 
 F32 = torch.float32
 _MOST_SCORES = 1 << 25
@@ -41,6 +44,7 @@ class PagedSpec(NamedTuple):
     slices: tuple[int, ...] = ()
     """Empty where the head rotates as one slice. This and `norms` do not apply to `paged_attention`."""
     whole: bool = False
+    fp8_cache: bool = False
 
 
 def attention(q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None) -> Tensor:
@@ -75,14 +79,18 @@ def _weigh_values(q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None) -> Tenso
     return (weights @ v.transpose(1, 2)).view(batch, heads, rows, dim).transpose(1, 2).to(q.dtype)
 
 
+def _gather(cache: KVCache, pages: Tensor, dtype: torch.dtype) -> list[Tensor]:
+    """Copies of these pages' keys and values, in the activations' dtype."""
+    copies = [part.index_select(0, pages) for part in (cache.keys, cache.values)]
+    return [from_fp8(part, dtype) for part in copies] if cache.is_fp8 else copies
+
+
 def _attend_whole(run: Runner, q: Tensor, cache: KVCache, batch: PagedBatch) -> Tensor:
     """One sequence at a time, so that unequal lengths need no mask."""
     rows, page_size, results = q.shape[0] // batch.table.shape[0], cache.keys.shape[1], []
     for sequence, length in enumerate(batch.host_lengths):
         pages = batch.table[sequence, : -(-length // page_size)]
-        k, v = (
-            part.index_select(0, pages).flatten(0, 1)[None, :length] for part in (cache.keys, cache.values)
-        )
+        k, v = (part.flatten(0, 1)[None, :length] for part in _gather(cache, pages, q.dtype))
         own = q[None, sequence * rows : (sequence + 1) * rows]
         results.append(run(ATTENTION, own, k, v, None).reshape(rows, -1))
     return results[0] if len(results) == 1 else torch.cat(results)
@@ -95,7 +103,7 @@ def paged_attention(run: Runner, q: Tensor, cache: KVCache, batch: PagedBatch) -
     sequences, rows = batch.table.shape[0], q.shape[0] // batch.table.shape[0]
     pages, lengths = batch.table.reshape(-1), batch.lengths[:, None]
     shape = (sequences, -1, *cache.keys.shape[2:])
-    k, v = cache.keys.index_select(0, pages).view(shape), cache.values.index_select(0, pages).view(shape)
+    k, v = (part.view(shape) for part in _gather(cache, pages, q.dtype))
     at = torch.arange(k.shape[1], dtype=torch.int32, device=q.device)
     unwritten = (at >= lengths)[:, :, None, None]
     if batch.visible is not None:
@@ -111,11 +119,6 @@ def paged_attention(run: Runner, q: Tensor, cache: KVCache, batch: PagedBatch) -
     return run(ATTENTION, q.view(sequences, rows, *q.shape[1:]), k, v, mask).reshape(q.shape[0], -1)
 
 
-def _norm_heads(x: Tensor, weight: Tensor, norms: HeadNorms) -> Tensor:
-    pieces = x.view(*x.shape[:2], norms.parts, -1)
-    return rms_norm(pieces, weight.view(norms.parts, -1), norms.eps).flatten(-2)
-
-
 def rope_store(qkv: Tensor, norms: HeadNorms | None, rope: Rope, cache: KVCache, batch: PagedBatch) -> Tensor:
     """Normalises and rotates q and k in float32, writes k and v, and returns q [tokens, heads, dim].
 
@@ -123,19 +126,13 @@ def rope_store(qkv: Tensor, norms: HeadNorms | None, rope: Rope, cache: KVCache,
     """
     kv_heads, dim = cache.keys.shape[2:]
     heads = qkv.view(qkv.shape[0], -1, dim)
-    qk, v = heads[:, :-kv_heads].float(), heads[:, -kv_heads:]
-    if norms is not None:
-        q, k = qk[:, :-kv_heads], qk[:, -kv_heads:]
-        qk = torch.cat([_norm_heads(q, norms.query, norms), _norm_heads(k, norms.key, norms)], 1)
-    pieces, start = [], 0
-    for width in rope.slices:
-        middle, pairs = start + width // 2, slice(start // 2, (start + width) // 2)
-        first, second = qk[..., start:middle], qk[..., middle : start + width]
-        cos, sin = rope.cos[:, None, pairs], rope.sin[:, None, pairs]
-        pieces += [first * cos - second * sin, second * cos + first * sin]
-        start += width
-    qk = torch.cat(pieces, -1).to(qkv.dtype)
-    cache.keys.view(-1, kv_heads, dim).index_copy_(0, batch.write_at, qk[:, -kv_heads:])
+    qk, v = rotate(heads[:, :-kv_heads], kv_heads, norms, rope), heads[:, -kv_heads:]
+    if cache.is_fp8:  # A key is rounded once, from float32.
+        k, v, qk = to_fp8(qk[:, -kv_heads:]), to_fp8(v), qk.to(qkv.dtype)
+    else:
+        qk = qk.to(qkv.dtype)
+        k = qk[:, -kv_heads:]
+    cache.keys.view(-1, kv_heads, dim).index_copy_(0, batch.write_at, k)
     cache.values.view(-1, kv_heads, dim).index_copy_(0, batch.write_at, v)
     return qk[:, :-kv_heads].contiguous()
 
@@ -152,7 +149,8 @@ def _paged_spec(x: Tensor, heads: int, cache: KVCache, batch: PagedBatch) -> Pag
     sequences = batch.table.shape[0]
     buckets = bucket(sequences), bucket(x.shape[0] // sequences)
     sizes = (*buckets, heads, kv_heads, dim, page_size)
-    return PagedSpec(x.dtype, *sizes, cache.window, batch.visible is None, whole=batch.whole)
+    causal = batch.visible is None
+    return PagedSpec(x.dtype, *sizes, cache.window, causal, whole=batch.whole, fp8_cache=cache.is_fp8)
 
 
 def _fused_spec(
@@ -172,8 +170,11 @@ def _attention_spec(q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None) -> Att
 def _attention_sample(spec: AttentionSpec, make: RandomTensors) -> tuple[Any, ...]:
     rows = awkward(spec.rows)
     keys = rows + 37
-    q = make.normal((2, rows, spec.heads, spec.head_dim), spec.dtype, std=1.5)
+    q = sample_queries((2, rows, spec.heads, spec.head_dim), spec.dtype, make)
     k, v = (make.normal((2, keys, spec.kv_heads, spec.head_dim), spec.dtype) for _ in range(2))
+    if make.outliers:
+        add_sinks(k.flatten(0, 1), v.flatten(0, 1), torch.tensor([0, keys + keys // 2]), make)
+        add_common_key(k)
     mask = (
         torch.arange(keys, device=make.device) <= make.integers((2, rows, 1), keys) if spec.masked else None
     )
@@ -183,51 +184,30 @@ def _attention_sample(spec: AttentionSpec, make: RandomTensors) -> tuple[Any, ..
 def _cache_sample(
     spec: PagedSpec, make: RandomTensors, written: bool, context: int
 ) -> tuple[KVCache, PagedBatch]:
-    """Shuffled pages and unequal lengths, with NaN wherever nothing has been written."""
-    sequences, rows, size = awkward(spec.sequences), awkward(spec.rows), spec.page_size
-    longest = rows + context
-    width = -(-longest // size) + 1
-    lengths = [make.choices.randint(rows, rows + (40 if i % 2 else context)) for i in range(sequences)]
-    lengths[0] = make.choices.randint(longest - 40, longest)
-    table = torch.tensor(make.choices.sample(range(sequences * width), sequences * width)).view(-1, width)
-    places = (table[..., None] * size + torch.arange(size)).view(sequences, -1)
-    unwritten = torch.ones(sequences * width * size, dtype=torch.bool)
-    for sequence, length in enumerate(lengths):
-        unwritten[places[sequence, : length if written else length - rows]] = False
-    holes = unwritten.view(-1, size, 1, 1).to(make.device)
-    shape = (sequences * width, size, spec.kv_heads, spec.head_dim)
-    keys, values = (make.normal(shape, spec.dtype).masked_fill(holes, torch.nan) for _ in range(2))
-    write_at = torch.cat([places[i, length - rows : length] for i, length in enumerate(lengths)])
+    """Unequal lengths. Past the first few they are short, so that a large batch is quick to compare."""
+    sequences, rows = awkward(spec.sequences), awkward(spec.rows)
+    room = [rows + (8 if i >= 16 else 40 if i % 2 else context) for i in range(sequences)]
+    lengths = [make.choices.randint(rows, most) for most in room]
+    lengths[0] = make.choices.randint(room[0] - 40, room[0])
+    cache, table, write_at = sample_cache(spec, make, lengths, [rows] * sequences, room, written)
     blocks = [
         n if spec.whole else min(n, (n - rows + row) // 5 * 5 + 5) for n in lengths for row in range(rows)
     ]
-    batch = PagedBatch(
-        table.int().to(make.device),
-        make.tensor(lengths, torch.int32),
-        write_at.to(make.device),
-        lengths,
-        None if spec.causal else make.tensor(blocks, torch.int32),
-        spec.whole,
-    )
-    return KVCache(keys, values, spec.window), batch
+    visible = None if spec.causal else make.tensor(blocks, torch.int32)
+    return cache, PagedBatch(table, make.tensor(lengths, torch.int32), write_at, lengths, visible, spec.whole)
 
 
 def paged_sample(spec: PagedSpec, make: RandomTensors, context: int = _CONTEXT) -> tuple[Any, ...]:
     cache, batch = _cache_sample(spec, make, written=True, context=context)
-    return make.normal((len(batch.write_at), spec.heads, spec.head_dim), spec.dtype, std=1.5), cache, batch
+    return sample_queries((len(batch.write_at), spec.heads, spec.head_dim), spec.dtype, make), cache, batch
 
 
 def fused_sample(spec: PagedSpec, make: RandomTensors, context: int = _CONTEXT) -> tuple[Any, ...]:
     cache, batch = _cache_sample(spec, make, written=False, context=context)
-    tokens, dim = len(batch.write_at), spec.head_dim
-    qkv = make.normal((tokens, (spec.heads + 2 * spec.kv_heads) * dim), spec.dtype, std=1.5)
-    query, key = (make.normal((dim,), spec.dtype, std=0.3, mean=1) for _ in range(2))
-    angles = make.normal((tokens, dim // 2), F32, std=3)
-    rope = Rope(angles.cos(), angles.sin(), spec.slices or (dim,))
-    return qkv, HeadNorms(query, key, 0.1, spec.norms) if spec.norms else None, rope, cache, batch
+    return *rotation_sample(spec, make, len(batch.write_at)), cache, batch
 
 
-def _written_pages(qkv: Tensor, norms: object, rope: Rope, cache: KVCache, batch: object) -> list[Tensor]:
+def written_pages(qkv: Tensor, norms: object, rope: Rope, cache: KVCache, batch: object) -> list[Tensor]:
     return [cache.keys, cache.values]
 
 
@@ -239,6 +219,7 @@ _PAGED = (
     PagedSpec(F32, 2, 8, 2, 2, 64, window=72),
     PagedSpec(F32, 1, 32, 6, 2, 48, causal=False),
     PagedSpec(F32, 1, 4, 6, 2, 24),
+    PagedSpec(F32, 2, 1, 4, 2, 24, fp8_cache=True),
     PagedSpec(F32, 2, 32, 4, 1, 128, causal=False, whole=True),
 )
 _FUSED = (
@@ -259,6 +240,7 @@ ATTENTION = Op(
         AttentionSpec(F32, 32, 8, 2, 128, masked=False),
     ),
     roundings=2,
+    hides_errors=False,
 )
 PAGED_ATTENTION = Op(
     "paged_attention",
@@ -268,8 +250,19 @@ PAGED_ATTENTION = Op(
     _PAGED,
     roundings=2,
     fuses=True,
+    hides_errors=False,
 )
-ROPE_STORE = Op("rope_store", rope_store, _fused_spec, fused_sample, _FUSED, 1, _written_pages)
+ROPE_STORE = Op(
+    "rope_store", rope_store, _fused_spec, fused_sample, _FUSED, 1, written_pages, hides_errors=False
+)
 SELF_ATTENTION = Op(
-    "self_attention", self_attention, _fused_spec, fused_sample, _FUSED, 2.5, _written_pages, fuses=True
+    "self_attention",
+    self_attention,
+    _fused_spec,
+    fused_sample,
+    _FUSED,
+    2.5,
+    written_pages,
+    fuses=True,
+    hides_errors=False,
 )

@@ -80,7 +80,8 @@ def _sample(spec: ConvSpec, make: RandomTensors) -> tuple[Any, ...]:
     time, past = awkward(spec.tokens // batch), (spec.taps - 1) * spec.dilation
     before, after = (make.normal((batch, past + 8, inputs), dtype)[:, 8:] for _ in range(2))
     after.fill_(torch.nan)  # An old value that equals the new one by chance would count as unwritten.
-    snake = Snake(*(make.normal((inputs,), F32, std=0.3, mean=1) for _ in range(2)))
+    rate = 16 if make.outliers else 1  # Such angles need their range reduced, and more than 16 bits.
+    snake = Snake(*(make.normal((inputs,), F32, std=0.3 * mean, mean=mean) for mean in (rate, 1)))
     return (
         make.normal((batch, time, inputs), dtype),
         make.normal((spec.outputs, spec.taps, inputs), dtype, std=(spec.taps * inputs) ** -0.5),
@@ -108,8 +109,10 @@ CAUSAL_CONV = Op(
         ConvSpec(F32, 32, 384, 7, 384, dilation=9, snake=True),
         ConvSpec(F32, 256, 96, 1, 96, snake=True, residual=True),
         ConvSpec(F32, 512, 1, 7, 96, snake=True),
+        ConvSpec(F32, 4096, 24, 2, 16),
         ConvSpec(F32, 8, 30, 2, 20, snake=True),
     ),
     roundings=2,
     writes=_writes,
+    hides_errors=False,
 )

@@ -12,7 +12,7 @@ from omnihal.platforms.ops import OPS
 
 def host_kernel(op: str) -> Kernel:
     """Each call waits for the device and copies every argument, weights included."""
-    return Kernel("host", functools.partial(_run, OPS[op].name), capturable=False)
+    return Kernel("host", functools.partial(_run, OPS[op].name), capturable=False, fp8_cache=True)
 
 
 def is_host_kernel(kernel: Kernel) -> bool:

@@ -28,7 +28,7 @@ class Op:
     spec: Callable[..., Any]
     """From a call's arguments, the named tuple (dtype, sizes, token bucket) that a kernel is chosen for."""
     sample: Callable[[Any, RandomTensors], tuple[Any, ...]]
-    """Arguments for a spec. Their shapes depend on the spec alone."""
+    """Arguments for a spec. Their shapes, and all but tensors and lists, depend on the spec alone."""
     examples: tuple[Any, ...]
     """Specs for reports and checks, in float32: sizes that real models have, and awkward ones."""
     roundings: float
@@ -37,6 +37,8 @@ class Op:
     """The arguments that a call changes in place."""
     fuses: bool = False
     """The definition takes a `Runner` first and calls smaller ops, so their kernels serve this op too."""
+    hides_errors: bool = True
+    """A sample's outliers may hide small errors in all its rows, so it cannot stand in for a plain one."""
 
     def reference(self, *arguments: Any) -> Tensor:
         return self.definition(run_reference, *arguments) if self.fuses else self.definition(*arguments)
@@ -62,6 +64,11 @@ def describe_sizes(spec: Any) -> str:
 def bucket(count: int) -> int:
     """The next power of two. The largest bucket stands for every count above it too."""
     return min(1 << (count - 1).bit_length(), LARGEST_BUCKET)
+
+
+def size_field(spec: Any) -> str:
+    """The spec's bucket that grows with a batch."""
+    return next(name for name in ("tokens", "sequences", "rows") if name in spec._fields)
 
 
 def awkward(size: int) -> int:

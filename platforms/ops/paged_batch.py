@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from typing import NamedTuple
 
+import torch
 from torch import Tensor
 
 
@@ -26,12 +27,20 @@ class HeadNorms(NamedTuple):
 
 
 class KVCache(NamedTuple):
-    """One layer's pages: contiguous [pages, page_size, kv_heads, head_dim]. Unwritten parts may be NaN."""
+    """One layer's pages: contiguous [pages, page_size, kv_heads, head_dim].
+
+    Unwritten parts may be NaN, apart from the values that `Kernel.whole_pages_from` asks for. Pages have
+    the activations' dtype, or are uint8 and hold 8-bit floats with no scale, as `float8.py` defines them.
+    """
 
     keys: Tensor
     values: Tensor
     window: int | None = None
     """A row sees only its last `window` visible tokens."""
+
+    @property
+    def is_fp8(self) -> bool:
+        return self.keys.dtype == torch.uint8
 
 
 class PagedBatch(NamedTuple):
@@ -53,3 +62,21 @@ class PagedBatch(NamedTuple):
     """int32 [tokens]: how many tokens each row sees. None is causal: the last row sees them all."""
     whole: bool = False
     """A promise that `visible` is each sequence's length, so no mask is needed. Never captured in a graph."""
+
+
+class PackedBatch(NamedTuple):
+    """Sequences that each bring their own number of new tokens, one after another. Attention is causal.
+
+    The fields that `PagedBatch` also has mean the same. A sequence may bring no tokens at all.
+    """
+
+    table: Tensor
+    lengths: Tensor
+    write_at: Tensor
+    host_lengths: Sequence[int]
+    offsets: Tensor
+    """int32 [sequences + 1]: where each sequence's tokens start, and at the end the number of tokens."""
+    host_offsets: Sequence[int]
+    """`offsets` on the host, updated in place before each replay."""
+    prompts: int
+    """Only the last this many sequences may bring more than one token."""

@@ -1,5 +1,7 @@
 """Embeddings, RMSNorm and matrix products. Activations are [tokens, width], with contiguous rows."""
 
+from collections.abc import Callable
+from functools import partial
 from typing import Any, NamedTuple
 
 import torch
@@ -7,9 +9,12 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from omnihal.platforms.ops.op import Op, Runner, awkward, bucket
+from omnihal.platforms.ops.outliers import LARGEST_GATE, massive_activations, set_column
 from omnihal.platforms.ops.random_tensors import RandomTensors
 
 F32 = torch.float32
+MOST_ENTRIES = 66_000
+"""More than 16 bits can index. In a spec it stands for every larger table too."""
 
 
 class RowSpec(NamedTuple):
@@ -27,6 +32,7 @@ class EmbedSpec(NamedTuple):
     tokens: int
     tables: int
     width: int
+    entries: int = 11
 
 
 def embed(tables: Tensor, ids: Tensor) -> Tensor:
@@ -38,16 +44,31 @@ def embed(tables: Tensor, ids: Tensor) -> Tensor:
 
 
 def _embed_sample(spec: EmbedSpec, make: RandomTensors) -> tuple[Any, ...]:
-    ids = make.integers((awkward(spec.tokens), spec.tables + 1), 12) - 1
-    return make.normal((spec.tables, 11, spec.width), spec.dtype), ids[:, 1:]
+    tokens, last = awkward(spec.tokens), spec.entries - 1
+    entries = sorted({last * step // 10 for step in range(11)})
+    ids = make.choices.choices([-1, *entries], k=tokens * (spec.tables + 1))
+    if make.outliers:
+        ids[-1] = last
+    tables = make.table((spec.tables, spec.entries, spec.width), entries, spec.dtype)
+    return tables, make.tensor(ids, torch.int64).view(tokens, -1)[:, 1:]
+
+
+def _embed_spec(tables: Tensor, ids: Tensor) -> EmbedSpec:
+    count, entries, width = tables.shape
+    return EmbedSpec(tables.dtype, bucket(ids.shape[0]), count, width, min(entries, MOST_ENTRIES))
 
 
 EMBED = Op(
     "embed",
     embed,
-    lambda tables, ids: EmbedSpec(tables.dtype, bucket(ids.shape[0]), tables.shape[0], tables.shape[2]),
+    _embed_spec,
     _embed_sample,
-    (EmbedSpec(F32, 1, 1, 2048), EmbedSpec(F32, 64, 15, 1024), EmbedSpec(F32, 4, 3, 40)),
+    (
+        EmbedSpec(F32, 1, 1, 2048, 3072),
+        EmbedSpec(F32, 64, 15, 256, 2048),
+        EmbedSpec(F32, 8, 1, 64, MOST_ENTRIES),
+        EmbedSpec(F32, 4, 3, 40),
+    ),
     roundings=1,
 )
 
@@ -58,7 +79,9 @@ def rms_norm(x: Tensor, weight: Tensor, eps: float) -> Tensor:
     return (wide * torch.rsqrt((wide * wide).mean(-1, keepdim=True) + eps) * weight.float()).to(x.dtype)
 
 
-def _rms_norm_sample(spec: RowSpec, make: RandomTensors) -> tuple[Any, ...]:
+def _rms_norm_sample(spec: RowSpec, make: RandomTensors, gain: float = 1) -> tuple[Any, ...]:
+    if make.outliers:
+        return *massive_activations(awkward(spec.tokens), spec.width, spec.dtype, gain, make), 1e-4
     # Small activations and a large eps, so that a kernel which drops or misplaces eps disagrees.
     x = make.normal((awkward(spec.tokens), spec.width), spec.dtype, std=0.02, mean=0.004)
     return x, make.normal((spec.width,), spec.dtype, std=0.3, mean=1), 1e-4
@@ -80,11 +103,20 @@ def swiglu(x: Tensor) -> Tensor:
     return (F.silu(gate) * up).to(x.dtype)
 
 
+def _swiglu_sample(spec: RowSpec, make: RandomTensors) -> tuple[Any, ...]:
+    x = make.normal((awkward(spec.tokens), spec.width), spec.dtype, std=20 if make.outliers else 2)
+    if make.outliers:
+        for column, gate in enumerate((LARGEST_GATE, -LARGEST_GATE)):
+            set_column(x, column, gate)
+            set_column(x, spec.width // 2 + column, 1)
+    return (x,)
+
+
 SWIGLU = Op(
     "swiglu",
     swiglu,
     _row_spec,
-    lambda spec, make: (make.normal((awkward(spec.tokens), spec.width), spec.dtype, std=2),),
+    _swiglu_sample,
     (RowSpec(F32, 1, 12288), RowSpec(F32, 64, 6144), RowSpec(F32, 4, 200)),
     roundings=1.5,
 )
@@ -133,12 +165,22 @@ def _project_spec(
     return ProjectSpec(x.dtype, bucket(x.shape[0]), outputs, inputs, *flags)
 
 
-def _project_sample(spec: ProjectSpec, make: RandomTensors) -> tuple[Any, ...]:
+def project_sample(
+    spec: ProjectSpec, make: RandomTensors, weight: Callable[[float], object] | None = None
+) -> tuple[Any, ...]:
+    """`weight` makes another kind of weight, given its mean."""
     dtype, tokens = spec.dtype, awkward(spec.tokens)
-    x, scale, eps = _rms_norm_sample(RowSpec(dtype, spec.tokens, spec.inputs), make)
+    weight = weight or partial(make.weight, spec.outputs, spec.inputs, dtype)
+    deviation = 1 if not make.outliers else 15 if spec.gated or spec.norm else 4000
+    if spec.norm:
+        x, scale, eps = _rms_norm_sample(RowSpec(dtype, spec.tokens, spec.inputs), make, gain=deviation)
+    else:
+        x = make.normal((tokens, spec.inputs), dtype, std=deviation)
+    # Positive inputs and weights with a mean put all gates near 80, so that no few results dominate.
+    large_gates = make.outliers and spec.gated
     return (
-        x if spec.norm else make.normal((tokens, spec.inputs), dtype),
-        make.weight(spec.outputs, spec.inputs, dtype),
+        x.float().abs().to(dtype) if large_gates else x,
+        weight(large_gates * 7 / spec.inputs),
         make.normal((spec.outputs,), dtype, std=0.5) if spec.bias else None,
         Norm(scale, eps) if spec.norm else None,
         spec.gated,
@@ -150,13 +192,14 @@ PROJECT = Op(
     "project",
     project,
     _project_spec,
-    _project_sample,
+    project_sample,
     (
         ProjectSpec(F32, 1, 4096, 1024, norm=True),
         ProjectSpec(F32, 1, 1024, 3072, residual=True),
         ProjectSpec(F32, 2, 6144, 1024, norm=True, gated=True),
         ProjectSpec(F32, 1, 77, 200, bias=True, norm=True),
         ProjectSpec(F32, 4, 90, 72, bias=True, gated=True, residual=True),
+        ProjectSpec(F32, 8, 90, 1536, bias=True, norm=True, gated=True, residual=True),
         ProjectSpec(F32, 32, 1024, 2048, residual=True),
         ProjectSpec(F32, 16, 90, 72, bias=True, norm=True, gated=True),
     ),

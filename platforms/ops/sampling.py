@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 
 from omnihal.platforms.ops.op import Op, awkward, bucket
+from omnihal.platforms.ops.outliers import set_column
 from omnihal.platforms.ops.random_tensors import RandomTensors
 
 F32 = torch.float32
@@ -36,9 +37,14 @@ class Penalty(NamedTuple):
     factor: Tensor
     """float32 [rows]: divides a seen token's positive logit, and multiplies a negative one."""
     seen: Tensor
-    """bool [slots, vocabulary]. The op marks the token that it draws."""
+    """bool [slots, vocabulary]. The op marks the token that it samples."""
     slots: Tensor
     """int64 [rows]: each row's row of `seen`."""
+
+    def apply(self, scores: Tensor) -> Tensor:
+        factor = self.factor[:, None]
+        penalised = torch.where(scores > 0, scores / factor, scores * factor)
+        return torch.where(self.seen.index_select(0, self.slots), penalised, scores)
 
     def mark(self, tokens: Tensor) -> None:
         self.seen.view(-1).index_fill_(0, self.slots * self.seen.shape[1] + tokens, True)
@@ -76,9 +82,7 @@ def adjusted_logits(logits: Tensor, draw: Draw, penalty: Penalty | None, allowed
     draw.faults.add_(broken.sum(-1))
     scores = scores.masked_fill(broken, 0)
     if penalty is not None:
-        factor = penalty.factor[:, None]
-        penalised = torch.where(scores > 0, scores / factor, scores * factor)
-        scores = torch.where(penalty.seen.index_select(0, penalty.slots), penalised, scores)
+        scores = penalty.apply(scores)
     return scores if allowed is None else scores.masked_fill(~allowed, -torch.inf)
 
 
@@ -94,7 +98,7 @@ def truncate(scores: Tensor, top_k: Tensor, top_p: Tensor) -> Tensor:
 
 
 def final_scores(scores: Tensor, draw: Draw) -> Tensor:
-    """From adjusted logits, those whose softmax is the distribution that a sampled row draws from."""
+    """From adjusted logits, those whose softmax is the distribution that a row samples from."""
     temperature = draw.temperature.masked_fill(draw.temperature == 0, 1)[:, None]
     return truncate((scores - scores.amax(-1, keepdim=True)) / temperature, draw.top_k, draw.top_p)
 
@@ -130,7 +134,12 @@ def _sample(spec: SampleSpec, make: RandomTensors) -> tuple[Any, ...]:
         make.integers((rows,), 10_000),
         make.integers((rows,), 3),
     )
-    logits = make.normal((rows, vocabulary), spec.dtype, std=2)
+    # A real row's logits lie around -14 to 20, and peak at 44. In 16 bits the best often tie.
+    mean = make.choices.choice((-30, 30)) if make.outliers else 0
+    logits = make.normal((rows, vocabulary), spec.dtype, std=2, mean=mean)
+    if make.outliers:
+        for token in (vocabulary // 3, vocabulary - 2):
+            set_column(logits, token, mean + 12)
     if rows > 2:
         logits[-1, :1].fill_(torch.nan)
         logits[-1, -1:].fill_(torch.inf)

@@ -105,3 +105,7 @@ class Capture:
             for call in self.tape:
                 call()
             self.pool.poison_outputs_after(self.serial)
+
+
+captures: dict[Timeline, Capture] = {}
+"""The captures in progress, by the stream that each records."""

@@ -8,6 +8,7 @@ import torch.distributed as dist
 from torch import Tensor
 
 from omnihal.platforms.sim import private
+from omnihal.platforms.sim.capture import captures
 from omnihal.platforms.sim.launch import use
 from omnihal.platforms.sim.state import state
 
@@ -54,7 +55,7 @@ def collective(op: Any, *args: Any, **kwargs: Any) -> Any:
                 _map(value, functools.partial(to_host, not argument.name.startswith("input")))
                 for value, argument in zip(args, private.arguments(op), strict=False)
             ]
-        if timeline.capture:
-            timeline.capture.tape.append(functools.partial(_communicate, op, host_args, kwargs))
+        if capture := captures.get(timeline):
+            capture.tape.append(functools.partial(_communicate, op, host_args, kwargs))
             return private.skipped_collective(op, args[0])
         return _map(_communicate(op, host_args, kwargs), lambda alias: originals[id(alias)])

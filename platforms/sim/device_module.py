@@ -7,6 +7,7 @@ import torch
 from torch import OutOfMemoryError, Tensor
 
 from omnihal.platforms.sim import waits
+from omnihal.platforms.sim.capture import captures
 from omnihal.platforms.sim.graph import Graph, PoolHandle, graph_pool_handle
 from omnihal.platforms.sim.state import state
 from omnihal.platforms.sim.streams import (
@@ -106,7 +107,7 @@ def synchronize(device: Any = None) -> None:
 
 
 def is_current_stream_capturing() -> bool:
-    return state.thread.timeline.capture is not None
+    return state.thread.timeline in captures
 
 
 class graph:

@@ -6,6 +6,7 @@ from typing import Any
 import torch
 
 from omnihal.platforms.sim import private
+from omnihal.platforms.sim.capture import captures
 from omnihal.platforms.sim.ordering import Timeline
 from omnihal.platforms.sim.state import HOST, state
 from omnihal.platforms.sim.violation import Rule, violation
@@ -41,7 +42,7 @@ def checked_generator(timeline: Timeline, given: torch.Generator | None) -> torc
     if given is not None and private.generator_identity(given) not in _on_device:
         raise violation(Rule.MIXING, f"a host generator cannot fill a {state.device} tensor")
     generator = state.generator if given is None else given
-    if capture := timeline.capture:
+    if capture := captures.get(timeline):
         if given is not None and state.rules.default_generator_only:
             raise capture.fail(Rule.GENERATOR, "a graph can draw only from the default generator")
         capture.draws_from(generator)

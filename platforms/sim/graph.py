@@ -6,7 +6,7 @@ import weakref
 import torch
 from torch import Tensor
 
-from omnihal.platforms.sim.capture import Capture, Pool
+from omnihal.platforms.sim.capture import Capture, Pool, captures
 from omnihal.platforms.sim.state import DEFAULT_TIMELINE, HOST, state
 from omnihal.platforms.sim.violation import Rule, violation
 
@@ -48,7 +48,7 @@ class Graph:
                 raise violation(Rule.CAPTURE, f"capture_error_mode must be one of: {', '.join(_MODES)}")
             if timeline is DEFAULT_TIMELINE:
                 raise violation(Rule.CAPTURE, "a capture needs a stream other than the default one")
-            if timeline.capture or self._recording or self._recorded:
+            if timeline in captures or self._recording or self._recorded:
                 raise violation(Rule.CAPTURE, "the stream or the graph already holds a capture")
             state.attempt("capture begin")
             # The generator's state for graphs is made in the mode of whoever captures the first live one.
@@ -58,16 +58,15 @@ class Graph:
             _graphs_alive.add(self)
             self._handle = pool or graph_pool_handle()
             capture = Capture(timeline, _pools.setdefault(self._handle, Pool()), capture_error_mode)
-            self._recording = timeline.capture = capture
-            state.captures.append(capture)
+            self._recording = captures[timeline] = capture
 
     def capture_end(self) -> None:
         with state.lock:
             capture = self._recording
             if capture is None or capture.timeline is not state.thread.timeline:
                 raise violation(Rule.CAPTURE, "a capture must end on the stream where it began")
-            self._recording = capture.timeline.capture = None
-            state.captures.remove(capture)
+            self._recording = None
+            del captures[capture.timeline]
             capture.undo()
             try:
                 if capture.failure:
@@ -82,7 +81,7 @@ class Graph:
         with state.lock:
             if self._recorded is None:
                 raise violation(Rule.CAPTURE, "the graph holds no capture: it failed, or was released")
-            if capture := state.thread.timeline.capture:
+            if capture := captures.get(state.thread.timeline):
                 raise capture.fail(Rule.CAPTURE, "a graph cannot be replayed inside a capture")
             _write_rng_tensor(self._rng_tensor, "replay")
             state.attempt("replay")

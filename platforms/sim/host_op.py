@@ -1,17 +1,19 @@
 """The kernel of nearly every op: check the rules, then run the CPU's kernel on host aliases."""
 
+import functools
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from omnihal.platforms.sim import host_trips, private, waits
+from omnihal.platforms.sim import host_trips, private, tf32, waits
+from omnihal.platforms.sim.capture import captures
 from omnihal.platforms.sim.generators import checked_generator
 from omnihal.platforms.sim.launch import produce, use
 from omnihal.platforms.sim.memory import host_empty
 from omnihal.platforms.sim.ordering import Timeline
 from omnihal.platforms.sim.state import HOST, state
-from omnihal.platforms.sim.tape import replay_call
+from omnihal.platforms.sim.tape import replay_call, run_and_copy
 from omnihal.platforms.sim.violation import Rule, violation
 
 _MOVES = ("_to_copy", "clone")
@@ -31,6 +33,7 @@ class HostOp:
         self._takes_numbers = private.takes_numbers_as_tensors(name)
         self._open_wait = host_trips.open_wait(name, op)
         self._hidden_trip = host_trips.hidden_trip(name) if state.rules.host_trips != "off" else None
+        self._is_product = name in tf32.PRODUCTS
         self._refusal = state.rules.refusals.get(name)
         self._lacks_bfloat16 = not state.rules.bfloat16 and name not in _MOVES
 
@@ -58,17 +61,19 @@ class HostOp:
                     kwargs["generator"] = checked_generator(timeline, kwargs.get("generator"))
 
             outputs: list[Tensor | None] = []
-            if timeline.capture is None:
-                result = _to_device(timeline, self._run(*host_args, **kwargs), written, outputs)
-            else:
-                result = _to_device(timeline, self._run_for_shapes(host_args, kwargs), written, outputs)
+            capture, rounds = captures.get(timeline), self._is_product and state.rules.tf32()
+            run = functools.partial(tf32.run_rounded, self._run) if rounds else self._run
+            on_host = self._run_for_shapes(host_args, kwargs) if capture else run(*host_args, **kwargs)
+            result = _to_device(timeline, on_host, written, outputs)
             for tensor, alias in written:
                 if tensor.shape != alias.shape:  # The op has resized an `out=` tensor.
                     grown, target = produce(timeline, alias)
                     tensor.set_(grown)  # type: ignore[call-overload]
                     alias.set_(target)  # type: ignore[call-overload]
-            if timeline.capture is not None:
-                timeline.capture.tape.append(replay_call(self._op, host_args, kwargs, outputs))
+            if capture and rounds:
+                capture.tape.append(functools.partial(run_and_copy, run, host_args, kwargs, outputs))
+            elif capture:
+                capture.tape.append(replay_call(self._op, host_args, kwargs, outputs))
             if wait:
                 waits.learn(timeline.mark())
             return result
@@ -78,7 +83,7 @@ class HostOp:
         if self._refusal and (reason := self._refusal(*args, **kwargs)):
             raise violation(Rule.REFUSED, f"{self._name} {reason}")
         wait = self._hidden_trip and self._hidden_trip(*args, **kwargs)
-        if wait and state.rules.host_trips == "refuse" and timeline.capture is None:
+        if wait and state.rules.host_trips == "refuse" and timeline not in captures:
             raise violation(Rule.HOST_TRIP, f"{wait} goes through the host on some devices")
         wait = wait or (self._open_wait and self._open_wait(*args, **kwargs))
         if wait:
@@ -107,7 +112,7 @@ class HostOp:
             if value.dim() or argument.written:
                 detail = f"{self._name} got a host tensor as `{argument.name}` beside {state.device} tensors"
                 raise violation(Rule.MIXING, detail)
-            return value.clone() if timeline.capture else value
+            return value.clone() if timeline in captures else value
         if self._lacks_bfloat16 and value.dtype is torch.bfloat16:
             raise violation(Rule.DTYPE, f"this architecture cannot compute {self._name} in bfloat16")
         if not argument.written:

@@ -10,12 +10,25 @@ import torch
 from torch import Tensor
 
 from omnihal.platforms.sim import device_module, private
+from omnihal.platforms.sim.accelerator_api import patch_accelerator
 from omnihal.platforms.sim.dispatch import register_kernels
 from omnihal.platforms.sim.graph import Graph
 from omnihal.platforms.sim.patches import patch_torch
 from omnihal.platforms.sim.rules import Rules
 from omnihal.platforms.sim.state import state
-from omnihal.platforms.simulation import Simulation, mark_running
+from omnihal.platforms.simulation import Simulation, mark_running, real_type
+
+NEEDED_BY_TORCH = (
+    "current_device",
+    "device_count",
+    "get_amp_supported_dtype",
+    "is_available",
+    "is_initialized",
+    "manual_seed_all",
+)
+"""torch calls these on any outside backend, so a stand-in has them even where the real module does not."""
+_OPTIONAL = {"streams": ("Stream", "Event"), "memory_figures": ("mem_get_info",)}
+"""What a switch takes away from the generic stand-in."""
 
 
 def install(simulation: Simulation, rules: Rules | None = None) -> Any:
@@ -27,7 +40,11 @@ def install(simulation: Simulation, rules: Rules | None = None) -> Any:
     module = _device_module(simulation.package or f"torch.{name}")
     has_graph_class = rules is not None or options.switch("graphs", True)
     if has_graph_class:
-        setattr(module, f"{name.upper()}Graph", Graph)
+        setattr(module, f"{real_type(name).upper()}Graph", Graph)
+    for feature, names in _OPTIONAL.items():
+        if rules is None and not options.switch(feature, True):
+            for absent in names:
+                delattr(module, absent)
     rules = (rules or Rules(bfloat16=options.switch("bfloat16", True))).switched_by(options)
     options.reject_unknown()
 
@@ -37,9 +54,16 @@ def install(simulation: Simulation, rules: Rules | None = None) -> Any:
     state.device = torch.device(name, 0)
     register_kernels()
     patch_torch()
+    patch_accelerator(module, has_graph_class)
     if simulation.package:
         sys.modules[simulation.package] = module
     return module
+
+
+def keep_only(module: ModuleType, names: str) -> None:
+    """Deletes the public names that are neither given nor needed by torch."""
+    for name in set(device_module.__all__) - {*names.split(), *NEEDED_BY_TORCH}:
+        delattr(module, name)
 
 
 def _device_module(name: str) -> ModuleType:

@@ -2,6 +2,7 @@
 
 from torch import Tensor
 
+from omnihal.platforms.sim.capture import captures
 from omnihal.platforms.sim.memory import adopt, allocation_of, span
 from omnihal.platforms.sim.ordering import Timeline
 
@@ -9,10 +10,10 @@ from omnihal.platforms.sim.ordering import Timeline
 def use(timeline: Timeline, tensor: Tensor, writes: bool) -> Tensor:
     """The host alias of a device tensor, once the access is checked or captured."""
     allocation = allocation_of(tensor)
-    if timeline.capture is None:
-        allocation.log.add(timeline, span(tensor, writes))
+    if capture := captures.get(timeline):
+        capture.touch(allocation, span(tensor, writes))
     else:
-        timeline.capture.touch(allocation, span(tensor, writes))
+        allocation.log.add(timeline, span(tensor, writes))
     return allocation.alias(tensor)
 
 
@@ -20,8 +21,8 @@ def produce(timeline: Timeline, result: Tensor, written: bool = True) -> tuple[T
     """The device tensor for a fresh host result, and the host alias that a replay must write to."""
     if result.is_conj():
         result = result.resolve_conj()
-    if timeline.capture is not None:
-        return timeline.capture.place(result)
+    if capture := captures.get(timeline):
+        return capture.place(result)
     tensor, allocation = adopt(result, timeline)
     if written:
         allocation.log[timeline] = {(0, allocation.nbytes, True): timeline.tick}

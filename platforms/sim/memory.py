@@ -41,8 +41,8 @@ class Allocation:
         return private.negated_view(alias) if tensor.is_neg() else alias
 
 
-class _Lease:
-    """Lives on the device storage, and so ends with it."""
+class _Owner:
+    """An attribute of the device storage, which frees the allocation when the storage is collected."""
 
     __slots__ = ("allocation",)
 
@@ -69,7 +69,7 @@ def _check_other_streams(allocation: Allocation) -> None:
 
 
 def allocation_of(tensor: Tensor) -> Allocation:
-    return tensor.untyped_storage().lease.allocation  # type: ignore[attr-defined]
+    return tensor.untyped_storage().owner.allocation  # type: ignore[attr-defined]
 
 
 def check_room(nbytes: int, dtype: torch.dtype) -> None:
@@ -89,7 +89,7 @@ def adopt(host: Tensor, owner: Timeline) -> tuple[Tensor, Allocation]:
         state.attempt("allocation")
     tensor, storage = private.device_tensor(host, state.device)
     state.used_bytes += allocation.nbytes
-    storage.lease = _Lease(allocation)  # type: ignore[attr-defined]
+    storage.owner = _Owner(allocation)  # type: ignore[attr-defined]
     if state.used_bytes > state.peak_bytes:
         state.peak_bytes = state.used_bytes
     return tensor, allocation

@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from omnihal.platforms.sim import private, transfers, waits
+from omnihal.platforms.sim.capture import captures
 from omnihal.platforms.sim.host_op import HostOp
 from omnihal.platforms.sim.launch import produce, use
 from omnihal.platforms.sim.memory import allocation_of, check_room, host_empty, poison
@@ -28,8 +29,8 @@ def _allocate(size: Sequence[int], dtype: Any, device: Any, make: Callable[[torc
         timeline = state.thread.timeline
         tensor, _ = produce(timeline, make(dtype), written=False)
         whole = poison(allocation_of(tensor).whole(dtype))
-        if timeline.capture:
-            timeline.capture.tape.append(functools.partial(poison, whole))
+        if capture := captures.get(timeline):
+            capture.tape.append(functools.partial(poison, whole))
         return tensor
 
 
@@ -77,19 +78,19 @@ def copy(target: Tensor, source: Tensor | float, non_blocking: bool = False) -> 
         blocks = host is not None and not late and (host is target or not non_blocking)
         if blocks:
             waits.check_wait(f"a blocking copy {'to' if host is target else 'from'} the host", timeline)
-        elif host is not None and not late and timeline.capture:
+        elif host is not None and not late and timeline in captures:
             waits.check_captures("a copy from pageable memory", timeline)
         read = source if source is host else use(timeline, source, False)
         write = target if target is host else use(timeline, target, True)
         run: Callable[[Tensor, Tensor], object] = Tensor.copy_
         if late:
             run = transfers.download if target is host else transfers.upload
-        if timeline.capture:
-            timeline.capture.tape.append(functools.partial(run, write, read))
+        if capture := captures.get(timeline):
+            capture.tape.append(functools.partial(run, write, read))
             if target is not host:
                 write.copy_(read)
         else:
-            if blocks:  # Earlier downloads to this host memory land first.
+            if blocks:  # Earlier downloads to this host memory complete first.
                 waits.learn(timeline.mark())
             run(write, read)
             if blocks:

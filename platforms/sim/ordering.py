@@ -1,12 +1,8 @@
 """Vector clocks for streams, and the log that finds two accesses with no wait between them."""
 
 import itertools
-from typing import TYPE_CHECKING
 
 from omnihal.platforms.sim.violation import Rule, violation
-
-if TYPE_CHECKING:
-    from omnihal.platforms.sim.capture import Capture
 
 Clock = dict["Timeline", int]
 Access = tuple[int, int, bool]
@@ -27,7 +23,6 @@ class Timeline:
         self.done = 0
         """The last tick that the host knows to be complete."""
         self.seen: Clock = {}
-        self.capture: Capture | None = None
 
     def mark(self) -> Clock:
         """What has happened once the work queued so far is complete."""

@@ -25,6 +25,8 @@ class Rules:
     default_generator_only: bool = True
     refusals: Mapping[str, Callable[..., str | None]] = field(default_factory=dict)
     """By aten op name: given the op's arguments, why the device refuses the call, or None."""
+    tf32: Callable[[], bool] = lambda: False
+    """Asked at each float32 matrix product: whether the device rounds its factors to TF32."""
 
     def switched_by(self, options: Options) -> "Rules":
         """`graphs` and `bfloat16` are left to the stand-in, since a vendor ties them to an architecture."""

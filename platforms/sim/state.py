@@ -4,7 +4,6 @@ import threading
 import weakref
 from collections import deque
 from collections.abc import Callable
-from typing import TYPE_CHECKING
 
 import torch
 
@@ -12,17 +11,12 @@ from omnihal.platforms.sim.ordering import Timeline
 from omnihal.platforms.sim.rules import Rules
 from omnihal.platforms.sim.violation import Violation
 
-if TYPE_CHECKING:
-    from omnihal.platforms.sim.capture import Capture
-    from omnihal.platforms.sim.streams import Stream
-
 HOST = torch.device("cpu")
 DEFAULT_TIMELINE = Timeline()
 
 
 class _PerThread(threading.local):
     timeline = DEFAULT_TIMELINE
-    stream: "Stream | None" = None
     launching = False
 
 
@@ -34,7 +28,6 @@ class _State:
         self.lock = threading.RLock()
         self.thread = _PerThread()
         self.timelines = weakref.WeakSet([DEFAULT_TIMELINE])
-        self.captures: list[Capture] = []
         self.used_bytes = self.peak_bytes = 0
         self.generator = torch.Generator(HOST)
         self.unreported: deque[Violation] = deque(maxlen=1)

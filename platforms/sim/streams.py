@@ -1,20 +1,24 @@
 """The streams and events of the device module."""
 
 import functools
+import threading
 import time
 from typing import Any
 
 import torch
 
 from omnihal.platforms.sim import private, waits
+from omnihal.platforms.sim.capture import captures
 from omnihal.platforms.sim.ordering import Clock, Timeline
 from omnihal.platforms.sim.state import DEFAULT_TIMELINE, state
 from omnihal.platforms.sim.violation import Rule
 
+_TorchStream: Any = torch.Stream  # The installation replaces that name.
+
 
 def _refuse_in_capture(timeline: Timeline) -> None:
-    if timeline.capture:
-        raise timeline.capture.fail(Rule.CAPTURE, "events inside a capture are not simulated")
+    if capture := captures.get(timeline):
+        raise capture.fail(Rule.CAPTURE, "events inside a capture are not simulated")
 
 
 class Event:
@@ -22,14 +26,14 @@ class Event:
         self, enable_timing: bool = False, blocking: bool = False, interprocess: bool = False
     ) -> None:
         self._clock: Clock = {}
-        self._asked = False
+        self._refusals = 0
         self._timed, self._time = enable_timing, 0.0
 
     def record(self, stream: "Stream | None" = None) -> None:
         timeline = state.thread.timeline if stream is None else stream._timeline
         with state.lock:
             _refuse_in_capture(timeline)
-            self._clock, self._asked, self._time = timeline.mark(), False, time.perf_counter()
+            self._clock, self._refusals, self._time = timeline.mark(), 0, time.perf_counter()
 
     def wait(self, stream: "Stream | None" = None) -> None:
         timeline = state.thread.timeline if stream is None else stream._timeline
@@ -38,11 +42,11 @@ class Event:
             timeline.follow(self._clock)
 
     def query(self) -> bool:
-        """False the first time, so that the caller's path for unfinished work runs too."""
+        """False twice, so that a loop which asks at each end of a step starts the next one meanwhile."""
         with state.lock:
             waits.check_captures("Event.query()")
-            if not self._asked and any(tick > timeline.done for timeline, tick in self._clock.items()):
-                self._asked = True
+            if self._refusals < 2 and any(tick > timeline.done for timeline, tick in self._clock.items()):
+                self._refusals += 1
                 return False
             waits.learn(self._clock)
             return True
@@ -69,7 +73,7 @@ class Stream(torch.Stream):
         timeline = Timeline()
         with state.lock:
             state.timelines.add(timeline)
-        return _stream_of(timeline)
+        return _stream_of(timeline, cls)
 
     def __init__(self, device: Any = None, priority: int = 0) -> None:
         pass
@@ -103,12 +107,35 @@ class Stream(torch.Stream):
         raise TypeError("enter the device module's stream(...) context, not the stream itself")
 
 
-def _stream_of(timeline: Timeline) -> Stream:
-    stream: Any = torch.Stream.__new__(  # type: ignore[call-arg]
-        Stream, stream_id=timeline.number, device_index=0, device_type=private.DEVICE_TYPE_NUMBER
+class AcceleratorStream(Stream):
+    """What `torch.Stream` and `torch.accelerator` give. Unlike a vendor's stream, it is a context."""
+
+    def __enter__(self) -> "AcceleratorStream":
+        self.__dict__.setdefault("_outer", []).append(current_stream())
+        set_stream(self)
+        return self
+
+    def __exit__(self, *error: object) -> None:
+        set_stream(self.__dict__["_outer"].pop())
+
+    @staticmethod
+    def current() -> Stream:
+        return _stream_of(state.thread.timeline, AcceleratorStream)
+
+
+def _stream_of(timeline: Timeline, kind: type[Stream] = Stream) -> Stream:
+    stream: Any = _TorchStream.__new__(
+        kind, stream_id=timeline.number, device_index=0, device_type=private.DEVICE_TYPE_NUMBER
     )
     stream._timeline, stream._probe = timeline, None
     return stream
+
+
+class _Current(threading.local):
+    stream: Stream | None = None
+
+
+_current = _Current()
 
 
 class StreamContext:
@@ -129,11 +156,11 @@ def stream(stream: Stream | None) -> StreamContext:
 
 def set_stream(stream: Stream | None) -> None:
     if stream is not None:
-        state.thread.timeline, state.thread.stream = stream._timeline, stream
+        state.thread.timeline, _current.stream = stream._timeline, stream
 
 
 def current_stream(device: Any = None) -> Stream:
-    return state.thread.stream or _default_stream()
+    return _current.stream or _default_stream()
 
 
 def default_stream(device: Any = None) -> Stream:

@@ -70,10 +70,10 @@ def replay_call(
     variant = _out_variant(op)
     if variant and len(variant[1]) == len(outputs):
         return functools.partial(variant[0], *args, **kwargs, **dict(zip(variant[1], outputs, strict=True)))
-    return functools.partial(_run_and_copy, run, args, kwargs, outputs)
+    return functools.partial(run_and_copy, run, args, kwargs, outputs)
 
 
-def _run_and_copy(
+def run_and_copy(
     run: Callable[..., Any], args: Sequence[Any], kwargs: dict[str, Any], outputs: Sequence[Tensor | None]
 ) -> None:
     for output, result in zip(outputs, flatten(run(*args, **kwargs)), strict=True):

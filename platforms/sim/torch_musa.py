@@ -9,6 +9,7 @@ from torch import Tensor
 
 from omnihal.platforms import sim
 from omnihal.platforms.sim import device_module
+from omnihal.platforms.sim.graph_pools import add_graphs
 
 _CARDS = {"2.1": "MTT S80", "2.2": "MTT S4000", "3.1": "MTT S5000"}
 _FUSED_DTYPES = (torch.float32, torch.float16, torch.bfloat16)
@@ -48,11 +49,21 @@ def install(simulation: sim.Simulation) -> None:
     arch = simulation.options.choice("arch", "3.1", tuple(_CARDS))
     major, minor = map(int, arch.split("."))
     modern, name = (major, minor) >= (2, 2), f"simulated {_CARDS[arch]}"
+    release = simulation.options.choice("release", "2.7", ("2.7", "2.13"))
+    mudnn = SimpleNamespace(allow_tf32=True)
     rules = sim.Rules(
-        graphs=modern, bfloat16=modern, host_trips="wait", refusals={"rms_norm": _rms_norm_refusal}
+        graphs=modern,
+        bfloat16=modern,
+        host_trips="wait",
+        refusals={"rms_norm": _rms_norm_refusal},
+        tf32=lambda: modern and mudnn.allow_tf32,
     )
     musa = sim.install(simulation, rules)
 
+    musa.__version__ = f"{release}+simulated"
+    allocator = add_graphs(musa, "MUSAGraph", frees_pools=release == "2.13")
+    end = "_musa_endAllocateToPool" if release == "2.13" else "_musa_endAllocateCurrentStreamToPool"
+    musa._MUSAC = SimpleNamespace(**{end: allocator.end}, _musa_releasePool=allocator.release)
     musa.graph = _GraphContext
     musa.get_device_name = lambda device=None: name
     musa.get_device_capability = lambda device=None: (major, minor)
@@ -66,4 +77,4 @@ def install(simulation: sim.Simulation) -> None:
     # What the vendor's patched torch adds.
     vars(torch.version)["musa"] = "simulated"
     vars(F)["swish_glu"] = _swish_glu
-    vars(torch.backends)["mudnn"] = SimpleNamespace(allow_tf32=True)
+    vars(torch.backends)["mudnn"] = mudnn

@@ -5,6 +5,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 
 from omnihal.platforms.sim import transfers
+from omnihal.platforms.sim.capture import captures
 from omnihal.platforms.sim.ordering import Clock, Timeline
 from omnihal.platforms.sim.state import state
 from omnihal.platforms.sim.violation import Rule, violation
@@ -22,7 +23,7 @@ def forbid_waits() -> Iterator[None]:
 
 def check_captures(what: str, timeline: Timeline | None = None, whole_device: bool = False) -> None:
     """Raises, and fails the capture, where a capture forbids the host to look at the device."""
-    for capture in state.captures:
+    for capture in captures.values():
         own = capture.thread == threading.get_ident() and capture.mode != "relaxed"
         if own or whole_device or capture.mode == "global" or capture.timeline is timeline:
             raise capture.fail(Rule.SYNC_IN_CAPTURE, f"{what} involves the host, so it cannot be captured")

@@ -68,6 +68,7 @@ def causal_conv(
     residual: Tensor | None,
     *,
     dependent: bool,
+    matrix_units: bool = True,
 ) -> Tensor:
     x, (batch, time, channels) = x.contiguous(), x.shape
     if history is not None or snake is not None:
@@ -79,7 +80,8 @@ def causal_conv(
             past, channels, math.gcd(channels, 8), _BLOCK, **launch_options(dependent),
         )  # fmt: skip
         x = joined
-    if x.dtype == torch.float32:  # Without matrix units, the vendor's product is several times faster.
+    # Where Triton's product uses no matrix units, the vendor's is several times faster.
+    if x.dtype == torch.float32 or not matrix_units:
         windows = x.unfold(1, x.shape[1] - time + 1, 1)[..., ::dilation].transpose(2, 3).flatten(2)
         y = F.linear(windows.contiguous(), weight.flatten(1), bias)
         return y if residual is None else y.add_(residual)

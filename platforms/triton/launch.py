@@ -6,9 +6,6 @@ output the memory of a tensor that is still being read. Every program waits, eve
 the next kernel takes this one's end to mean that all earlier ones have ended.
 """
 
-import functools
-
-import torch
 import triton
 import triton.language as tl
 from torch import Tensor
@@ -17,14 +14,6 @@ from torch import Tensor
 def launch_options(dependent: bool) -> dict[str, bool]:
     """Keywords for a launch. Only NVIDIA's backend knows `launch_pdl`."""
     return {"DEPENDENT": True, "launch_pdl": True} if dependent else {"DEPENDENT": False}
-
-
-@functools.cache
-def shared_bytes(device: torch.device) -> int:
-    """The most shared memory that one program can have."""
-    if device.index is None:  # The interpreter has no driver to ask.
-        return 96 << 10
-    return triton.runtime.driver.active.utils.get_device_properties(device.index)["max_shared_mem"]
 
 
 def dense_rows(x: Tensor) -> Tensor:

@@ -7,7 +7,8 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from omnihal.platforms.ops.op import bucket
+from omnihal.platforms.ops.op import LARGEST_BUCKET, bucket
+from omnihal.platforms.triton.chip import chip_of
 from omnihal.platforms.triton.launch import (
     await_previous,
     blocks,
@@ -16,7 +17,6 @@ from omnihal.platforms.triton.launch import (
     power_of_two,
     prefetch,
     release_next,
-    shared_bytes,
 )
 from omnihal.platforms.triton.rowwise import gate_values
 
@@ -32,10 +32,11 @@ class Tile(NamedTuple):
     """Rows of the weight: two for each output when gated."""
     depth: int
     stages: int
+    warps: int = 4
 
 
 @triton.jit
-def _weight_row(first: tl.tensor, lane: tl.tensor, WIDTH: tl.constexpr, GATED: tl.constexpr) -> tl.tensor:
+def weight_row(first: tl.tensor, lane: tl.tensor, WIDTH: tl.constexpr, GATED: tl.constexpr) -> tl.tensor:
     """When gated, each gate row lies beside its up row. Lanes past the end repeat the last output."""
     return tl.minimum(first + lane // (1 + GATED), WIDTH - 1) + lane % (1 + GATED) * WIDTH
 
@@ -68,15 +69,18 @@ def _matmul(
     DEPTH: tl.constexpr = TAPS * INPUTS
     OUTPUTS: tl.constexpr = BLOCK_ROWS // (1 + GATED)
     ACROSS: tl.constexpr = (WIDTH + OUTPUTS - 1) // OUTPUTS
-    first = tl.program_id(0) % ACROSS * OUTPUTS
-    token = (tl.program_id(0) // ACROSS * BLOCK_TOKENS + tl.arange(0, BLOCK_TOKENS))[:, None]
-    rows = _weight_row(first, tl.arange(0, BLOCK_ROWS), WIDTH, GATED)
+    # Up to 8 blocks of tokens take each piece of the weight together, so it comes from memory once.
+    band, place = tl.program_id(0) // (8 * ACROSS) * 8, tl.program_id(0) % (8 * ACROSS)
+    height = tl.minimum(tl.num_programs(0) // ACROSS - band, 8)
+    first, token_block = place // height * OUTPUTS, band + place % height
+    token = (token_block * BLOCK_TOKENS + tl.arange(0, BLOCK_TOKENS))[:, None]
+    rows = weight_row(first, tl.arange(0, BLOCK_ROWS), WIDTH, GATED)
     weight_rows = weight + rows.to(tl.int64)[None, :] * DEPTH
     if DEPENDENT and AHEAD > 0:  # noqa: SIM102 (the outer test is settled at compile time)
-        if tl.program_id(0) < ACROSS:
+        if token_block == 0:
             PIECES: tl.constexpr = 128 // BLOCK_ROWS  # One request from each thread.
             piece = tl.arange(0, 128)
-            start = _weight_row(first, piece // PIECES, WIDTH, GATED).to(tl.int64) * DEPTH
+            start = weight_row(first, piece // PIECES, WIDTH, GATED).to(tl.int64) * DEPTH
             prefetch(weight + start + piece % PIECES * (AHEAD // PIECES // 2), AHEAD // PIECES)
     if bias is not None:
         offset = tl.load(bias + rows)
@@ -119,9 +123,12 @@ def _tile(tokens: int, outputs: int, depth: int, memory: int) -> Tile:
     A tile is 64 tokens high even for fewer, because Hopper's faster matrix instructions need that many.
     """
     half_depth = max(power_of_two(depth) // 2, 32)
+    rows = 128 if -outputs % 128 < 64 else clamp(power_of_two(outputs), 16, 64)
+    if tokens == LARGEST_BUCKET and outputs % 128 and memory >= 3 * 2 * 64 * (256 + rows):  # Long and narrow.
+        return Tile(256, rows, min(half_depth, 64), 3, warps=8) if rows > 16 else Tile(256, rows, 32, 4)
     if tokens > 64 and blocks(tokens, 64) * blocks(outputs, 128) > _PROGRAMS:
-        rows = 128 if -outputs % 128 < 64 else clamp(power_of_two(outputs), 16, 64)
-        return Tile(128, rows, min(half_depth, 64), 3 if rows == 128 else 4)
+        four_stages = rows < 128 and memory >= 4 * 2 * 64 * (128 + rows)
+        return Tile(128, rows, min(half_depth, 64), 4 if four_stages else 3)
     # One program for each multiprocessor. Filling its shared memory keeps the most weights in flight, and
     # keeps programs that start early from crowding onto the few multiprocessors that are free.
     rows = 16
@@ -149,7 +156,7 @@ def matmul(
     outputs, taps, inputs = weight.shape
     time = x.shape[1] - (taps - 1) * dilation
     tokens, width = x.shape[0] * time, outputs // (1 + gated)
-    tile = _tile(bucket(tokens), outputs, taps * inputs, min(shared_bytes(x.device), 200 << 10))
+    tile = _tile(bucket(tokens), outputs, taps * inputs, min(chip_of(x.device).shared_bytes, 200 << 10))
     row_bytes = 2 * taps * inputs
     aligned = row_bytes % 16 == 0 and weight.data_ptr() % 16 == 0
     ahead = min(row_bytes, _PREFETCH_BYTES // outputs) // 128 * 128 if aligned else 0
@@ -159,6 +166,6 @@ def matmul(
         inputs if x.is_contiguous() else x.stride(1), 0 if residual is None else residual.stride(0),
         width, taps, inputs, dilation if taps > 1 else 1, int(gated),
         tile.tokens, tile.rows, tile.depth, ahead,
-        num_stages=tile.stages, **launch_options(dependent),
+        num_stages=tile.stages, num_warps=tile.warps, **launch_options(dependent),
     )  # fmt: skip
     return out

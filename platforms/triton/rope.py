@@ -1,6 +1,8 @@
 """QK-norm, rotation and the cache write, as a kernel and as the first half of the fused attention kernel.
 
-The device functions work on a tile whose rows are any (token, head) pairs of `qkv`.
+The device functions work on a tile whose rows are any (token, head) pairs of `qkv`. With `SELECTS` each
+row chooses its tensor's address, so that one load or store serves the tile. Without it each tensor has its
+own, under a mask.
 """
 
 import triton
@@ -9,7 +11,9 @@ from torch import Tensor
 
 from omnihal.platforms.ops.attention import PagedSpec
 from omnihal.platforms.ops.op import bucket
-from omnihal.platforms.ops.paged_batch import HeadNorms, KVCache, PagedBatch, Rope
+from omnihal.platforms.ops.paged_batch import HeadNorms, KVCache, PackedBatch, PagedBatch, Rope
+from omnihal.platforms.triton.chip import chip_of
+from omnihal.platforms.triton.float8 import to_fp8
 from omnihal.platforms.triton.launch import (
     await_previous,
     blocks,
@@ -52,14 +56,22 @@ def load_gains(
     DIM: tl.constexpr,
     BLOCK_DIM: tl.constexpr,
     SLICES: tl.constexpr,
+    SELECTS: tl.constexpr,
 ) -> tl.tensor:
     """The norm weights of each element and of its partner. It reads only weights."""
     own, other = 1.0, 1.0
     if query_norm is not None:
         dims = tl.arange(0, BLOCK_DIM)[None, :]
         partner, _ = _pairing(DIM, BLOCK_DIM, SLICES)
-        weights = tl.where(head < HEADS, query_norm, key_norm)
-        own, other = tl.load(weights + dims, dims < DIM, 0.0), tl.load(weights + partner)
+        if SELECTS:
+            weights = tl.where(head < HEADS, query_norm, key_norm)
+            own, other = tl.load(weights + dims, dims < DIM, 0.0), tl.load(weights + partner)
+        else:
+            is_query, inside = head < HEADS, dims < DIM
+            own = tl.where(
+                is_query, tl.load(query_norm + dims, inside, 0.0), tl.load(key_norm + dims, inside, 0.0)
+            )
+            other = tl.where(is_query, tl.load(query_norm + partner), tl.load(key_norm + partner))
     return own, other
 
 
@@ -84,6 +96,8 @@ def rotate_and_store(
     BLOCK_DIM: tl.constexpr,
     SLICES: tl.constexpr,
     NORMS: tl.constexpr,
+    SELECTS: tl.constexpr,
+    NATIVE_FP8: tl.constexpr,
 ) -> None:
     """`token` (int64), `head` and `live` are columns. A query goes to `q`, a key or value to the cache."""
     dims = tl.arange(0, BLOCK_DIM)[None, :]
@@ -104,8 +118,17 @@ def rotate_and_store(
     row = tl.where(
         is_query, token * HEADS + head, place * KV_HEADS + (head + 2 * KV_HEADS * HEADS - HEADS) % KV_HEADS
     )
-    target = tl.where(is_query, q, tl.where(is_value, values, keys))
-    tl.store(target + row * DIM + dims, tl.where(is_value, plain, turned.to(plain.dtype)), inside)
+    if SELECTS and keys.dtype == q.dtype:
+        target = tl.where(is_query, q, tl.where(is_value, values, keys))
+        tl.store(target + row * DIM + dims, tl.where(is_value, plain, turned.to(plain.dtype)), inside)
+    else:
+        at, key, value = row * DIM + dims, turned, plain
+        if keys.dtype != q.dtype:
+            key = to_fp8(tl.where(is_value, own, turned), NATIVE_FP8)
+            value = key
+        tl.store(q + at, turned, inside & is_query)
+        tl.store(keys + at, key, inside & (head >= HEADS) & (head < HEADS + KV_HEADS))
+        tl.store(values + at, value, inside & is_value)
 
 
 @triton.jit(do_not_specialize=["write_at", "tokens"])
@@ -118,6 +141,7 @@ def _rope_store(
     cos: tl.tensor,
     sin: tl.tensor,
     write_at: tl.tensor,
+    SELECTS: tl.constexpr,
     q: tl.tensor,
     keys: tl.tensor,
     values: tl.tensor,
@@ -128,25 +152,33 @@ def _rope_store(
     BLOCK_DIM: tl.constexpr,
     SLICES: tl.constexpr,
     BLOCK: tl.constexpr,
+    NATIVE_FP8: tl.constexpr,
     DEPENDENT: tl.constexpr,
 ) -> None:
     release_next(DEPENDENT)
     pair = (tl.program_id(0) * BLOCK + tl.arange(0, BLOCK))[:, None]
     token, head = (pair // (HEADS + 2 * KV_HEADS)).to(tl.int64), pair % (HEADS + 2 * KV_HEADS)
-    own, other = load_gains(query_norm, key_norm, head, HEADS, DIM, BLOCK_DIM, SLICES)
+    own, other = load_gains(query_norm, key_norm, head, HEADS, DIM, BLOCK_DIM, SLICES, SELECTS)
     await_previous(DEPENDENT)
     rotate_and_store(
         qkv, cos, sin, write_at, q, keys, values, own, other, eps, token, head, token < tokens,
-        HEADS, KV_HEADS, DIM, BLOCK_DIM, SLICES, NORMS,
+        HEADS, KV_HEADS, DIM, BLOCK_DIM, SLICES, NORMS, SELECTS, NATIVE_FP8,
     )  # fmt: skip
 
 
 def rotation_arguments(
-    qkv: Tensor, norms: HeadNorms | None, rope: Rope, batch: PagedBatch
+    qkv: Tensor, norms: HeadNorms | None, rope: Rope, batch: PagedBatch | PackedBatch
 ) -> tuple[object, ...]:
-    """The first eight arguments of each kernel that rotates."""
+    """The first nine arguments of each kernel that rotates."""
     gains = (None, None, 0.0, 0) if norms is None else (norms.query, norms.key, float(norms.eps), norms.parts)
-    return qkv.contiguous(), *gains, rope.cos.contiguous(), rope.sin.contiguous(), batch.write_at.contiguous()
+    tables = rope.cos.contiguous(), rope.sin.contiguous()
+    return (
+        qkv.contiguous(),
+        *gains,
+        *tables,
+        batch.write_at.contiguous(),
+        chip_of(qkv.device).selects_pointers,
+    )
 
 
 def empty_queries(qkv: Tensor, cache: KVCache) -> Tensor:
@@ -155,18 +187,23 @@ def empty_queries(qkv: Tensor, cache: KVCache) -> Tensor:
 
 
 def rope_store(
-    qkv: Tensor, norms: HeadNorms | None, rope: Rope, cache: KVCache, batch: PagedBatch, *, dependent: bool
+    qkv: Tensor,
+    norms: HeadNorms | None,
+    rope: Rope,
+    cache: KVCache,
+    batch: PagedBatch | PackedBatch,
+    *,
+    dependent: bool,
 ) -> Tensor:
     q = empty_queries(qkv, cache)
     (tokens, heads, dim), kv_heads = q.shape, cache.keys.shape[2]
-    sequences = batch.table.shape[0]
     # Few tokens wait on latency. With many, a thread that has several heads shares its set-up among them.
-    elements, warps = (2048, 2) if bucket(sequences) * bucket(tokens // sequences) >= 512 else (1024, 4)
+    elements, warps = (2048, 2) if bucket(tokens) >= 512 else (1024, 4)
     block = elements // power_of_two(dim)
     _rope_store[(blocks(tokens * (heads + 2 * kv_heads), block),)](
         *rotation_arguments(qkv, norms, rope, batch), q, cache.keys, cache.values, tokens,
         heads, kv_heads, dim, power_of_two(dim), pack_slices(rope.slices), block,
-        num_warps=warps, **launch_options(dependent),
+        chip_of(q.device).converts_fp8, num_warps=warps, **launch_options(dependent),
     )  # fmt: skip
     return q
 

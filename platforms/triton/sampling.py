@@ -16,10 +16,11 @@ from omnihal.platforms.triton.launch import (
     release_next,
 )
 from omnihal.platforms.triton.sampling_steps import (
+    SETTINGS,
     adjusted_logits,
-    draw,
     first_where,
     gumbel_noise,
+    sample_token,
     store_token,
 )
 from omnihal.platforms.triton.sampling_wide import choose, survey
@@ -29,19 +30,7 @@ _TILE = 4096
 _SURVEY_TILE = 2048
 
 
-@triton.jit(
-    do_not_specialize=[
-        "factors",
-        "slots",
-        "faults",
-        "temperatures",
-        "seeds",
-        "steps",
-        "codebook",
-        "top_ks",
-        "top_ps",
-    ]
-)
+@triton.jit(do_not_specialize=SETTINGS)
 def _sample(
     logits: tl.tensor,
     allowed: tl.tensor,
@@ -75,7 +64,7 @@ def _sample(
         token = first_where(scores == tl.max(scores), ids)
     else:
         kept = tl.where((top_k > 0) & (top_k < VOCABULARY), top_k, VOCABULARY).to(tl.int32)
-        token = draw(scores, gumbel_noise(seed, step, codebook, ids), ids, temperature, kept, top_p)
+        token = sample_token(scores, gumbel_noise(seed, step, codebook, ids), ids, temperature, kept, top_p)
     store_token(out, seen, slots, row, token, VOCABULARY)
 
 
@@ -94,13 +83,13 @@ def sample(
     inputs = (
         logits, allowed, factors, seen, slots, settings.faults,
         logits.stride(0), 0 if allowed is None else allowed.stride(0),
-        settings.temperature, settings.seed, settings.step, codebook,
+        settings.temperature, settings.seed, settings.step, codebook, settings.top_k, settings.top_p,
     )  # fmt: skip
     out, options = logits.new_empty(rows, dtype=torch.int64), launch_options(dependent)
     if vocabulary <= _TILE:
         block = power_of_two(vocabulary)
         _sample[(rows,)](
-            *inputs, settings.top_k, settings.top_p, out, vocabulary, block,
+            *inputs, out, vocabulary, block,
             num_warps=clamp(block // 256, 1, 8), **options,
         )  # fmt: skip
         return out

@@ -16,6 +16,8 @@ INDEX_STEP, CODEBOOK_STEP = tl.constexpr(sampling.INDEX_STEP), tl.constexpr(samp
 TOKEN_STEP = tl.constexpr(sampling.TOKEN_STEP)
 INF = tl.constexpr(float("inf"))
 LOWEST = tl.constexpr(-3.4028234663852886e38)
+SETTINGS = ["factors", "slots", "faults", "temperatures", "seeds", "steps", "codebook", "top_ks", "top_ps"]
+"""Arguments whose alignment or value must not make Triton compile a kernel again."""
 
 
 @triton.jit
@@ -119,7 +121,7 @@ def floor_of_best(scores: tl.tensor, fewest: tl.tensor, most: tl.tensor) -> tl.t
 
 
 @triton.jit
-def draw(
+def sample_token(
     scores: tl.tensor,
     noise: tl.tensor,
     ids: tl.tensor,
@@ -127,7 +129,7 @@ def draw(
     top_k: tl.tensor,
     top_p: tl.tensor,
 ) -> tl.tensor:
-    """Draws from a tile that holds every token that top-k keeps. `top_k` is at least 1."""
+    """Samples from a tile that holds every token that top-k keeps. `top_k` is at least 1."""
     scaled = scale(scores, tl.max(scores), temperature)
     noisy, mass = scaled + noise, tl.exp(scaled)
     budget = tl.full((), INF, tl.float32)

@@ -1,7 +1,7 @@
 """Sampling from a vocabulary that one program cannot hold.
 
 `survey` spreads a row over many programs, and sums up each small group of tokens. `choose` then reads only
-those summaries for a greedy or an untruncated draw, and only the best groups for a small top-k. Any other
+those summaries for a greedy or an untruncated sample, and only the best groups for a small top-k. Any other
 setting makes it scan the row.
 """
 
@@ -12,18 +12,19 @@ from omnihal.platforms.triton.launch import await_previous, release_next
 from omnihal.platforms.triton.sampling_steps import (
     INF,
     LOWEST,
+    SETTINGS,
     adjusted_logits,
-    draw,
     first_where,
     float_at,
     floor_of_best,
     gumbel_noise,
+    sample_token,
     scale,
     store_token,
 )
 
 
-@triton.jit(do_not_specialize=["factors", "slots", "faults", "temperatures", "seeds", "steps", "codebook"])
+@triton.jit(do_not_specialize=SETTINGS)
 def survey(
     logits: tl.tensor,
     allowed: tl.tensor,
@@ -37,6 +38,8 @@ def survey(
     seeds: tl.tensor,
     steps: tl.tensor,
     codebook: tl.tensor,
+    top_ks: tl.tensor,
+    top_ps: tl.tensor,
     all_scores: tl.tensor,
     all_noise: tl.tensor,
     peaks: tl.tensor,
@@ -47,28 +50,34 @@ def survey(
     BLOCK_GROUPS: tl.constexpr,
     DEPENDENT: tl.constexpr,
 ) -> None:
-    """Gives each group's highest score, and the token that a draw from that group alone gives."""
+    """Gives each group's highest score, and the token that sampling from that group alone gives."""
     release_next(DEPENDENT)
     row = tl.program_id(0).to(tl.int64)
     group = tl.program_id(1) * BLOCK_GROUPS + tl.arange(0, BLOCK_GROUPS)
     ids = group[:, None] * GROUP + tl.arange(0, GROUP)[None, :]
     await_previous(DEPENDENT)
     temperature, seed, step = tl.load(temperatures + row), tl.load(seeds + row), tl.load(steps + row)
+    top_k, top_p = tl.load(top_ks + row), tl.load(top_ps + row)
     scores = adjusted_logits(
         logits, allowed, factors, seen, slots, faults, logits_stride, allowed_stride, row, ids, VOCABULARY
     )
     peak = tl.max(scores, 1)
-    noisy = scores
+    noisy, noise = scores, scores
     if temperature != 0:
         noise = gumbel_noise(seed, step, codebook, ids)
-        tl.store(all_scores + row * (GROUPS * GROUP) + ids, scores)
-        tl.store(all_noise + row * (GROUPS * GROUP) + ids, noise)
         noisy = scale(scores, peak[:, None], temperature) + noise
+    winner = tl.min(tl.where(noisy < tl.max(noisy, 1)[:, None], 0x7FFFFFFF, ids), 1)
     tl.store(peaks + row * GROUPS + group, peak)
-    tl.store(
-        winners + row * GROUPS + group,
-        tl.min(tl.where(noisy < tl.max(noisy, 1)[:, None], 0x7FFFFFFF, ids), 1),
-    )
+    tl.store(winners + row * GROUPS + group, winner)
+    own_scores, own_noise = all_scores + row * (GROUPS * GROUP), all_noise + row * (GROUPS * GROUP)
+    if temperature != 0:
+        if (top_p < 1) | ((top_k > 0) & (top_k < VOCABULARY)):
+            tl.store(own_scores + ids, scores)
+            tl.store(own_noise + ids, noise)
+        else:  # Only the winners are read.
+            wins = ids == winner[:, None]
+            tl.store(own_scores + winner, tl.max(tl.where(wins, scores, -INF), 1))
+            tl.store(own_noise + winner, tl.max(tl.where(wins, noise, -INF), 1))
 
 
 @triton.jit
@@ -149,7 +158,7 @@ def _truncate_by_scanning(
     SIZE: tl.constexpr,
     BLOCK: tl.constexpr,
 ) -> tl.tensor:
-    """`draw`, for a row in memory, starting from the untruncated draw `token`."""
+    """`sample_token`, for a row in memory, starting from the untruncated sample `token`."""
     floor = tl.full((), LOWEST, tl.float32)
     if (top_p < 1) & (top_k < VOCABULARY):
         floor = _floor_by_scanning(scores, top_k, SIZE, BLOCK)
@@ -211,7 +220,7 @@ def choose(
             entry = tl.arange(0, SHORTLIST)[:, None]
             ids = tl.load(shortlist + entry, entry < count, 0) * GROUP + tl.arange(0, GROUP)[None, :]
             few, jitter = tl.load(scores + ids, entry < count, -INF), tl.load(noise + ids, entry < count, 0.0)
-            token = draw(few, jitter, ids, temperature, top_k, top_p)
+            token = sample_token(few, jitter, ids, temperature, top_k, top_p)
         else:
             noisy = scale(tl.load(scores + winner, group < GROUPS, -INF), top, temperature)
             noisy += tl.load(noise + winner)

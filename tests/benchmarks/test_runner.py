@@ -9,7 +9,7 @@ def part(name, function, gib=1, **arguments):
 
 
 def run(folder, parts, gib=10, seconds=600):
-    Runner(Options("cpu", True, 4), Budget(gib, seconds, 600), folder).run(parts)
+    Runner(Options("cpu", True), Budget(gib, seconds, 600), folder).run(parts)
     return json.loads((folder / "results.json").read_text())["parts"]
 
 

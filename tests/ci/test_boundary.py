@@ -5,7 +5,7 @@ from ci.boundary.__main__ import main
 from ci.boundary.violation import REMEDIES
 from omnihal.models.qwen3_tts import MODEL_TYPE
 from omnihal.models.text import MODEL_TYPES
-from omnihal.platforms.registry import _BUILT_IN
+from omnihal.platforms.registry import platform_names
 
 FORBIDDEN = {
     "vendor": [
@@ -39,8 +39,8 @@ FORBIDDEN = {
         "hasattr(torch, 'musa')",
         "x.cuda()",
         "getattr(x, 'cuda')()",
-        "from omnihal.platforms.cuda import CudaPlatform",
-        "from ..platforms import musa",
+        "from omnihal.platforms.devices.cuda import CudaPlatform",
+        "from ..platforms.devices import musa",
     ],
     "device-type": [
         "x.device.type",
@@ -55,7 +55,7 @@ FORBIDDEN = {
         "platform.device_type",
     ],
     "platform-name": [
-        *(f"name == {name!r}" for name in _BUILT_IN),
+        *(f"name == {name!r}" for name in platform_names()),
         "'cuda' != name",
         "name in ('auto', 'musa')",
         "str(x.device) == 'cuda:0'",
@@ -146,8 +146,8 @@ def test_portable_code_passes(code):
 
 
 def test_the_graph_registry_may_capture_and_nothing_more():
-    assert rules("runtime/graph_registry.py", "self._platform.capture()") == set()
-    assert rules("runtime/graph_registry.py", "torch.no_grad()") == {"grad-mode"}
+    assert rules("runtime/execution/graph_registry.py", "self._platform.capture()") == set()
+    assert rules("runtime/execution/graph_registry.py", "torch.no_grad()") == {"grad-mode"}
     assert rules("models/graph_registry.py", "self._platform.capture()") == {"graph"}
 
 

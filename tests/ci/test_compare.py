@@ -13,7 +13,7 @@ from ci.compare import cases, official, ours
 from ci.compare.checkpoint import judge_sides
 from ci.compare.official.image import SameInputs
 from ci.compare.report import Report, Status
-from ci.compare.side import OFFICIAL, OURS, PHOTO_ROW, Side
+from ci.compare.side import OFFICIAL, OURS, PHOTO_TOKEN, Side
 from ci.compare.verdicts import FLOAT32, SIXTEEN_BITS, judge
 from tests import image_cases, speech_cases
 from tests.text_cases import save_random
@@ -33,6 +33,7 @@ def statuses(*arguments):
     return {finding.status for finding in verdicts(*arguments).values()}
 
 
+@pytest.mark.slow
 def test_text_agrees_with_transformers_until_one_weight_is_changed(tmp_path):
     same, changed = tmp_path / "same", tmp_path / "changed"
     model = save_random(same, vocab_size=2048, eos_token_id=None)
@@ -83,7 +84,7 @@ def test_our_side_gives_what_the_official_code_gave_for_an_edit(tmp_path):
     mine = side(OURS, "image", image_cases.TINY, tmp_path, [request])
     mine.run_cases(ours.open_model)
     ids = golden["cond.ids"]
-    expected = {"prompt_ids": np.where(ids == np.bincount(ids).argmax(), PHOTO_ROW, ids)}
+    expected = {"prompt_ids": np.where(ids == np.bincount(ids).argmax(), PHOTO_TOKEN, ids)}
     assert statuses(mine.result(request), expected | {"pixels": golden["image"]}) == {Status.PASSED}
 
 

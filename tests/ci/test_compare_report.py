@@ -12,11 +12,11 @@ from ci.compare.__main__ import main
 from ci.compare.cases import Case
 from ci.compare.checkpoint import judge_sides, run_side
 from ci.compare.environments import fetch_source
-from ci.compare.privacy import scrub
 from ci.compare.probe import Device
 from ci.compare.report import Report, Status
 from ci.compare.side import OFFICIAL, OURS, Side
 from ci.compare.steps import StepFailed, Steps
+from omnihal.conformance.privacy import scrub
 
 
 @pytest.fixture
@@ -141,7 +141,7 @@ def test_the_device_report_names_tests_that_exist():
     assert [file for files in device.TESTS.values() for file in files if not (ROOT / file).is_file()] == []
 
 
-def test_only_the_package_is_fetched_and_at_the_pinned_commit(tmp_path):
+def test_only_the_package_is_fetched_and_at_the_pinned_commit(tmp_path, steps):
     origin, copy = tmp_path / "origin", tmp_path / "copy"
     (module := origin / "src" / "sensenova_u1" / "__init__.py").parent.mkdir(parents=True)
     (origin / "docs").mkdir()
@@ -157,7 +157,7 @@ def test_only_the_package_is_fetched_and_at_the_pinned_commit(tmp_path):
         git("add", ".")
         git("commit", "-qm", text)
     pinned = git("rev-parse", "HEAD~")
-    fetch_source(str(origin), pinned, copy)
-    fetch_source(str(tmp_path / "unreachable"), pinned, copy)
+    fetch_source(str(origin), pinned, copy, steps)
+    fetch_source(str(tmp_path / "unreachable"), pinned, copy, steps)
     assert (copy / module.relative_to(origin)).read_text() == "pinned"
     assert not (copy / "docs").exists()

@@ -6,7 +6,7 @@ import pytest
 
 from ci import ROOT
 
-PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").rglob("*.md"))]
 
 
 def prose(page):
@@ -22,7 +22,9 @@ def anchors(page):
     return {re.sub(r"[^\w -]", "", heading).lower().replace(" ", "-") for heading in headings}
 
 
-@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+@pytest.mark.parametrize(
+    "page", [ROOT / "CHANGELOG.md", *PAGES], ids=lambda page: str(page.relative_to(ROOT))
+)
 def test_every_link_leads_to_a_file_and_a_heading(page):
     for file, anchor in links(page):
         target = page.parent / file if file else page
@@ -30,5 +32,6 @@ def test_every_link_leads_to_a_file_and_a_heading(page):
         assert not anchor or anchor in anchors(target), f"{file}#{anchor}"
 
 
-def test_the_readme_links_to_every_page():
-    assert {ROOT / file for file, _ in links(PAGES[0])} >= set(PAGES[1:])
+def test_the_index_links_to_every_page():
+    index = ROOT / "docs/README.md"
+    assert {index, *(index.parent / file for file, _ in links(index))} == set(PAGES[1:])

@@ -1,6 +1,7 @@
-"""The import contracts in pyproject.toml, on a skeleton of the package."""
+"""The import contracts in pyproject.toml, on a copy of the package with wrong imports added."""
 
 import os
+import shutil
 import subprocess
 import sys
 
@@ -10,45 +11,37 @@ from ci import ROOT
 
 pytest.importorskip("importlinter")
 
-DOWNWARD = {
-    "omnihal/__init__.py": "import omnihal.added",
-    "omnihal/added/__init__.py": "",
-    "omnihal/added/part.py": "import omnihal.models.part",
-    "omnihal/models/__init__.py": "import omnihal.models.part",
-    "omnihal/models/part.py": "import omnihal.runtime.part, omnihal.platforms",
-    "omnihal/runtime/__init__.py": "",
-    "omnihal/runtime/part.py": "import omnihal.platforms.part",
-    "omnihal/platforms/__init__.py": "",
-    "omnihal/platforms/part.py": "",
-}
+UPWARD = [
+    ("platforms.planted", "omnihal.runtime.errors"),
+    ("platforms.planted_too", "omnihal"),
+    ("platforms.ops.planted", "omnihal.platforms.devices"),
+    ("runtime.kv.planted", "omnihal.runtime.worker"),
+    ("runtime.kv.planted_too", "omnihal.models"),
+    ("models.planted", "omnihal.plan"),
+    ("planted", "omnihal.server"),
+    ("server.planted", "omnihal.cli"),
+]
+CIRCLE = [("audio.one", "omnihal.audio.other"), ("audio.other", "omnihal.audio.one")]
 
 
-def lint(folder, files):
-    for name, code in files.items():
-        (folder / name).parent.mkdir(parents=True, exist_ok=True)
-        (folder / name).write_text(code)
+@pytest.fixture(scope="module")
+def complaints(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("layers")
+    shutil.copytree(ROOT / "omnihal", folder / "omnihal", ignore=shutil.ignore_patterns("__pycache__"))
+    for module, imported in UPWARD + CIRCLE:
+        (folder / "omnihal" / f"{module.replace('.', '/')}.py").write_text(f"import {imported}")
     code = "from importlinter.cli import lint_imports_command; lint_imports_command()"
     command = [sys.executable, "-c", code, "--no-cache", "--config", ROOT / "pyproject.toml"]
-    return subprocess.run(
-        command, cwd=folder, env={**os.environ, "NO_COLOR": "1"}, capture_output=True, text=True
-    )
-
-
-def test_downward_imports_pass(tmp_path):
-    result = lint(tmp_path, DOWNWARD)
-    assert result.returncode == 0, result.stdout
-
-
-@pytest.mark.parametrize(
-    ("layer", "imported"),
-    [
-        ("platforms", "omnihal.runtime.part"),
-        ("runtime", "omnihal.models"),
-        ("models", "omnihal.added.part"),
-        ("platforms", "omnihal"),
-    ],
-)
-def test_an_upward_import_fails(layer, imported, tmp_path):
-    result = lint(tmp_path, DOWNWARD | {f"omnihal/{layer}/upward.py": f"import {imported}"})
+    variables = {**os.environ, "NO_COLOR": "1", "COLUMNS": "200"}
+    result = subprocess.run(command, cwd=folder, env=variables, capture_output=True, text=True)
     assert result.returncode == 1
-    assert f"omnihal.{layer}.upward -> {imported} " in result.stdout
+    return result.stdout
+
+
+@pytest.mark.parametrize(("module", "imported"), UPWARD)
+def test_an_upward_import_fails(complaints, module, imported):
+    assert f"omnihal.{module} -> {imported} " in complaints
+
+
+def test_a_circle_fails(complaints):
+    assert "No cycles are allowed in omnihal.audio" in complaints

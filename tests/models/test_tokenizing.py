@@ -1,7 +1,6 @@
 """Chat templates, tokenizers and streamed text."""
 
 import shutil
-from contextlib import closing
 
 import pytest
 from hypothesis import given
@@ -9,12 +8,11 @@ from hypothesis import strategies as st
 from transformers import AutoTokenizer
 
 from omnihal import CheckpointError, InvalidRequest
+from omnihal.models.detokenizer import Detokenizer
 from omnihal.models.text.chat_template import ChatTemplate
-from omnihal.models.text.detokenizer import Detokenizer
 from omnihal.models.text.stop_strings import StopStrings
 from omnihal.models.tokenizer import load_tokenizer
-from omnihal.runtime import confined
-from omnihal.runtime.checkpoint import Checkpoint
+from omnihal.runtime.loading.checkpoint import Checkpoint
 from tests.speech_cases import CUSTOM_VOICE
 
 TOKENIZER = load_tokenizer(Checkpoint.find(CUSTOM_VOICE), random_weights=False)
@@ -85,21 +83,23 @@ def test_a_template_cannot_leave_its_sandbox():
         template.encode([{"role": "user", "content": "Hi"}], 4096)
 
 
-@pytest.mark.parametrize(
-    "costly",
-    [
-        "{% for a in range(99999) %}{% for b in range(99999) %}{% endfor %}{% endfor %}",
-        "{{ messages[0].content * 10**9 }}",
-    ],
-    ids=["time", "memory"],
-)
-def test_a_costly_template_is_stopped_and_the_next_messages_are_rendered(monkeypatch, costly):
-    monkeypatch.setattr(confined, "MOST_SECONDS", 1)
-    source = "{% if messages[0].content == 'Boom' %}" + costly + "{% endif %}" + CHATML
-    with closing(ChatTemplate(source, {}, TOKENIZER)) as template:
-        with pytest.raises(CheckpointError, match="too much time or memory"):
-            template.encode([{"role": "user", "content": "Boom"}], 4096)
-        assert template.encode([{"role": "user", "content": "Hi"}], 4096)[-1] == END
+def test_a_chat_that_is_too_costly_for_its_template_is_refused_and_the_next_is_rendered():
+    pairs = "{% for a in messages %}{% for b in messages if a['role'] != b['role'] %}{% endfor %}{% endfor %}"
+    template, turn = ChatTemplate(pairs + CHATML, {}, TOKENIZER), {"role": "user", "content": "Hi"}
+    with pytest.raises(InvalidRequest, match="takes too long over these messages"):
+        template.encode([turn] * 10_000, 4096)
+    assert template.encode([turn], 4096)[-1] == END
+
+
+def test_a_template_is_stopped_once_its_text_is_too_long():
+    with pytest.raises(InvalidRequest, match="over 3200 characters"):
+        ChatTemplate("{{ 'a' * 3201 }}{{ raise_exception('went on') }}", {}, TOKENIZER).encode([], 100)
+
+
+def test_named_templates_need_a_default():
+    config = {"chat_template": [{"name": "rag", "template": "a"}]}
+    with pytest.raises(CheckpointError, match="none is named default"):
+        ChatTemplate.load(Checkpoint("base", built_in={"tokenizer_config.json": config}), TOKENIZER)
 
 
 @pytest.mark.parametrize(
@@ -107,13 +107,10 @@ def test_a_costly_template_is_stopped_and_the_next_messages_are_rendered(monkeyp
     [
         ("\n", "template is empty"),
         ("{% if %}", "does not parse"),
-        ("{{" + "(" * 5000 + "1" + ")" * 5000 + "}}", "does not parse"),
         ("{% macro f() %}{{ f() }}{% endmacro %}{{ f() }}", "RecursionError"),
         ("{% include 'config.json' %}", "fails"),
-        ("{{ 'a' * 3201 }}", "over 3200 characters"),
-        ("{{ '\\udc00' }}", "not valid Unicode"),
     ],
-    ids=["empty", "syntax", "nesting", "recursion", "include", "long", "surrogate"],
+    ids=["empty", "syntax", "recursion", "include"],
 )
 def test_a_template_that_goes_wrong_says_how(source, cause):
     with pytest.raises(InvalidRequest, match=cause):

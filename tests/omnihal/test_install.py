@@ -62,6 +62,7 @@ def package_files(repository):
 
 
 @pytest.mark.parametrize("source", [wheel_from_sdist, git_url])
+@pytest.mark.slow
 def test_an_installed_copy_is_complete_and_answers(source, repository, tmp_path):
     target, package = tmp_path / "target", tmp_path / "target" / "omnihal"
     flags = ["--no-deps", "--no-index", "--no-build-isolation", "--no-compile", "--no-cache-dir"]

@@ -5,17 +5,20 @@ import signal
 import subprocess
 import sys
 import threading
+from contextlib import closing
 
 import numpy as np
 import pytest
 import torch
 
 import omnihal
+from omnihal.plan import Plan
 from omnihal.platforms import open_platform
-from omnihal.runtime.inbox import Inbox
+from omnihal.runtime.loading.weights import RandomSource
 from omnihal.runtime.messages import Request
-from omnihal.runtime.rows import Rows
-from omnihal.runtime.weights import RandomSource
+from omnihal.runtime.settings import Settings
+from omnihal.runtime.tokens import Tokens
+from omnihal.runtime.worker.inbox import Inbox
 
 
 def test_close_fails_running_calls_and_restores_the_callers_flags(target):
@@ -53,6 +56,7 @@ def test_a_model_that_is_dropped_ends_its_thread():
     assert not thread.is_alive()
 
 
+@pytest.mark.slow
 def test_a_script_that_never_closes_its_model_exits_cleanly_and_imports_no_simulator():
     script = (
         "import sys, omnihal; m = omnihal.load('tiny-text', random_weights=True); s = m.stream_text('Hi'); "
@@ -92,7 +96,8 @@ def test_a_forked_process_gets_an_error_and_not_a_hang(monkeypatch):
 
 
 def test_a_request_that_the_engine_cannot_take_fails_alone():
-    with omnihal.load("tiny-text", device="cpu", random_weights=True) as model:
+    empty, valid = (Request(Tokens.causal(np.zeros((length, 1), np.int64)), 1) for length in (0, 1))
+    with closing(Plan.make("tiny-text", Settings(device="cpu", random_weights=True)).start()) as client:
         with pytest.raises(omnihal.Error, match="ValueError"):
-            next(model._client.stream(Request(Rows.causal(np.zeros((0, 1), np.int64)), 1)))
-        assert model.generate("Hi", max_tokens=1).finish_reason == "length"
+            next(client.stream(empty))
+        assert next(client.stream(valid)).finish_reason == "length"

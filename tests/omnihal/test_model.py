@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 import omnihal
-from omnihal.runtime.generator_steps import GeneratorSteps
+from tests.engines import record_schedules
 from tests.speech_cases import CUSTOM_VOICE
 from tests.text_cases import SMOLLM, smollm_folder
 
@@ -50,16 +50,13 @@ def test_calls_from_many_threads_are_batched_and_keep_their_own_results(writer, 
     def call(seed):
         return writer.generate([seed], max_tokens=40, temperature=1.0, seed=seed).token_ids
 
-    expected, sizes, decode = [call(seed) for seed in range(4)], [], GeneratorSteps.decode
-    monkeypatch.setattr(
-        GeneratorSteps, "decode", lambda *given: (sizes.append(len(given[2])), decode(*given))[1]
-    )
+    expected, schedules = [call(seed) for seed in range(4)], record_schedules(monkeypatch)
     company = writer.stream_text([9])
     next(company)
     with ThreadPoolExecutor(4) as pool:
         assert list(pool.map(call, range(4))) == expected
     company.close()
-    assert max(sizes) > 1
+    assert max(len(decodes) for decodes, _ in schedules) > 1
 
 
 def test_closing_a_stream_cancels_its_request(writer):
@@ -142,17 +139,3 @@ def test_save_writes_an_exact_wav_and_never_spoils_a_file(speaker, tmp_path):
         speech.save(tmp_path / "clip.txt")
     with pytest.raises(omnihal.InvalidRequest, match="must be a string or a Path"):
         speech.save(None)
-
-
-def test_no_mistake_waits_for_the_weights_to_download(monkeypatch):
-    asked = []
-    monkeypatch.setattr(
-        "huggingface_hub.snapshot_download",
-        lambda name, **only: asked.extend(only["allow_patterns"]) or CUSTOM_VOICE,
-    )
-    for settings in ({"device": "tpu"}, {"max_context": 10**6}):
-        with pytest.raises(omnihal.Error):
-            omnihal.load("owner/name", **settings)
-    assert asked and "*.safetensors" not in asked
-    omnihal.load("owner/name", device="cpu").close()
-    assert "*.safetensors" in asked

@@ -11,9 +11,10 @@ import typer
 
 import omnihal
 from omnihal.cli import app
-from omnihal.models.qwen3_tts import SpeechOptions
-from omnihal.models.sensenova import ImageOptions
-from omnihal.models.text import TextOptions
+from omnihal.models.protocols.image import ImageOptions
+from omnihal.models.protocols.speech import SpeechOptions
+from omnihal.models.protocols.text import TextOptions
+from omnihal.models.protocols.transcription import TranscriptionOptions
 from omnihal.runtime.settings import Settings
 
 LIST = Path(__file__).with_name("public_names.txt").read_text(encoding="utf-8")
@@ -43,7 +44,8 @@ def python_names():
     with omnihal.load("tiny-text", device="cpu", random_weights=True, max_context=16) as model:
         yield from (("Model", name) for name in vars(model) if not name.startswith("_"))
     yield from (("load", f"{field.name}={field.default!r}") for field in dataclasses.fields(Settings))
-    for verb, options in (("generate", TextOptions), ("speak", SpeechOptions), ("image", ImageOptions)):
+    calls = {"generate": TextOptions, "speak": SpeechOptions, "image": ImageOptions}
+    for verb, options in (calls | {"transcribe": TranscriptionOptions}).items():
         yield from ((f"Model.{verb}", name) for name in options.__annotations__)
 
 

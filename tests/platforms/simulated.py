@@ -22,8 +22,10 @@ def simulated(platform):
     """`torch.<device type>` of the platform under test, idle. Skips unless that is simulated."""
     if not platform.info.simulated:
         pytest.skip("needs --device sim, or --simulate")
+    if not hasattr(module := getattr(torch, platform.device_type), "graph"):
+        pytest.skip("this stand-in offers only a part of the simulator")
     platform.synchronize()
-    yield getattr(torch, platform.device_type)
+    yield module
     platform.synchronize()
 
 
@@ -36,11 +38,16 @@ def sim_rules(simulated):
 
 @pytest.fixture
 def new_graph(platform, simulated, monkeypatch):
-    """The device module's own graph class, as if no graph of an earlier test were alive."""
+    """The simulator's graph class, as if no graph of an earlier test were alive.
+
+    It is not the stand-in's subclass, whose failed captures would spoil the allocator for later tests.
+    """
+    from omnihal.platforms.sim.graph import Graph
+
     if not platform.info.graphs:
         pytest.skip("this architecture has no graphs")
     monkeypatch.setattr("omnihal.platforms.sim.graph._graphs_alive", weakref.WeakSet())
-    return getattr(simulated, f"{platform.device_type.upper()}Graph")
+    return Graph
 
 
 @pytest.fixture

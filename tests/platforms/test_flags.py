@@ -109,10 +109,9 @@ def test_a_backend_that_followed_the_global_setting_still_follows_it():
     assert backends.cuda.matmul.fp32_precision == "ieee"
 
 
-@pytest.mark.parametrize(("dtype", "held"), [(torch.float32, "highest"), (torch.bfloat16, "high")])
-def test_a_worker_in_a_thread_sets_only_what_correctness_needs(dtype, held):
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+def test_a_worker_of_any_dtype_computes_true_float32(dtype):
     torch.set_float32_matmul_precision("high")
-    threads = torch.get_num_threads()
-    with Platform().configure_worker(0, WorkerSettings(dtype, threads=threads + 1)):
-        assert (torch.get_float32_matmul_precision(), torch.get_num_threads()) == (held, threads)
+    with Platform().configure_worker(0, WorkerSettings(dtype)):
+        assert torch.get_float32_matmul_precision() == "highest"
     assert torch.get_float32_matmul_precision() == "high"

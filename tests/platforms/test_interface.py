@@ -85,6 +85,7 @@ for name in sorted(set(sys.modules) - before):
 """
 
 
+@pytest.mark.slow
 def test_platforms_import_only_torch_and_themselves(pytestconfig):
     command = [sys.executable, "-c", STANDING_ALONE]
     loaded = subprocess.check_output(command, cwd=pytestconfig.rootpath, text=True).split()

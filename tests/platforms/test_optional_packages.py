@@ -12,12 +12,12 @@ import torch
 from omnihal.platforms import Accelerator, Platform, open_platform, simulation
 from omnihal.platforms.errors import DeviceUnavailable
 from omnihal.platforms.fallbacks import Fallbacks, warn_once
-from omnihal.platforms.flash_attention import flash_attention_kernels
+from omnihal.platforms.kernels.flash_attention import flash_attention_kernels
 from omnihal.platforms.ops import OPS
 from omnihal.platforms.ops.selection import Selector
 from omnihal.platforms.registry import best_platform
 from omnihal.platforms.triton import triton_kernels
-from tests.platforms.flash_stand_ins import install
+from tests.platforms.kernels.flash_stand_ins import install
 from tests.platforms.offering import Offering
 
 OPTIONAL = "av soxr llguidance httpx huggingface_hub fastapi uvicorn ray transformers triton flash_attn"

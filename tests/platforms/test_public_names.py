@@ -20,7 +20,7 @@ ROOT = Path(__file__).parents[2]
 
 EXPORTS = {
     "omnihal.platforms": "Accelerator Event Graph Kernel Memory Platform PlatformInfo Plugin Probe Stream "
-    "WorkerSettings hold_flag host_kernel open_platform",
+    "WorkerSettings built_in_plugin graphed hold_flag host_kernel open_platform",
     "omnihal.platforms.conformance": "Failed Row Unsupported platform_rows",
     "omnihal.platforms.ops": "OPS",
     "omnihal.platforms.sim": "Rule Rules Simulation Violation add_collective_backend forbid_waits install",
@@ -33,38 +33,54 @@ PLATFORM = (
 )
 FIELDS = {  # In order, since a plugin may give them by position.
     platforms.Kernel: "provider run dtypes declines capturable native version page_size follows_length "
-    "before_replay",
+    "before_replay whole_pages_from jit fp8_cache",
     platforms.Memory: "free total",
     platforms.PlatformInfo: "name hardware versions device_count dtypes default_dtype graphs compiles "
-    "collective_backend defaults simulated graph_rows",
-    platforms.Plugin: "platform interface priority stand_in",
+    "collective_backend defaults simulated graph_rows shares_host_memory accumulates",
+    platforms.Plugin: "platform interface priority stand_in proven",
     platforms.Probe: "usable reason",
     platforms.WorkerSettings: "dtype compile threads own_process ranks",
-    conformance.Row: "name run remedy exclusive last",
-    simulation.Simulation: "device_type package options",
+    conformance.Row: "name run remedy exclusive last first",
+    simulation.Simulation: "device_type package options platform",
     Rules: "memory graphs bfloat16 float64 float32_rms_norm host_trips rng_inference_tensor "
-    "default_generator_only refusals",
+    "default_generator_only refusals tf32",
 }
-PAGED_SPEC = "dtype sequences rows heads kv_heads head_dim page_size window causal norms slices whole"
+PAGED_SPEC = (
+    "dtype sequences rows heads kv_heads head_dim page_size window causal norms slices whole fp8_cache"
+)
 SPECS = {
-    "embed(tables,ids)": "dtype tokens tables width",
+    "embed(tables,ids)": "dtype tokens tables width entries",
     "rms_norm(x,weight,eps)": "dtype tokens width",
     "swiglu(x)": "dtype tokens width",
     "project(x,weight,bias,norm,gated,residual)": "dtype tokens outputs inputs bias norm gated residual",
+    "quantised_project(x,weight,bias,norm,gated,residual)": "dtype tokens outputs inputs layout group "
+    "scale_dtype zeros bias norm gated residual",
+    "fp8_project(x,weight,bias,norm,gated,residual)": "dtype tokens outputs inputs layout group "
+    "scale_dtype zeros bias norm gated residual",
+    "route(logits,ids,renormalise)": "dtype tokens experts chosen renormalise",
+    "experts(x,norm,routing,gate_up,down,residual)": "dtype tokens experts chosen width inner residual "
+    "gate_up down",
     "rope_store(qkv,norms,rope,cache,batch)": PAGED_SPEC,
     "attention(q,k,v,mask)": "dtype rows heads kv_heads head_dim masked",
     "paged_attention(q,cache,batch)": PAGED_SPEC,
     "self_attention(qkv,norms,rope,cache,batch)": PAGED_SPEC,
+    "packed_attention(qkv,norms,rope,cache,packed)": "dtype tokens heads kv_heads head_dim page_size window "
+    "norms slices fp8_cache",
     "sample(logits,draw,codebook,penalty,allowed)": "dtype rows vocabulary penalty allowed",
     "causal_conv(x,weight,bias,dilation,history,snake,residual)": "dtype tokens outputs taps inputs dilation "
     "snake residual",
 }
 ARGUMENTS = {
     "norm": "weight eps",
+    "weight": "values scales zeros layout",
+    "routing": "ids shares",
+    "gate_up": "values scales zeros layout",
+    "down": "values scales zeros layout",
     "norms": "query key eps parts",
     "rope": "cos sin slices",
     "cache": "keys values window",
     "batch": "table lengths write_at host_lengths visible whole",
+    "packed": "table lengths write_at host_lengths offsets host_offsets prompts",
     "draw": "temperature top_k top_p seed step faults",
     "penalty": "factor seen slots",
     "history": "before after",
@@ -113,7 +129,7 @@ def test_the_ops_with_their_specs_and_arguments():
     assert records == ARGUMENTS
 
 
-@pytest.mark.parametrize("pattern", ["docs/*.md", "omnihal/port/templates/*", "examples/mojo/*/*.py"])
+@pytest.mark.parametrize("pattern", ["docs/**/*.md", "omnihal/port/templates/*", "examples/mojo/*/*.py"])
 def test_what_we_show_to_porters_imports_only_exported_names(pattern):
     text = "\n".join(path.read_text(encoding="utf-8") for path in ROOT.glob(pattern))
     imports = [

@@ -77,9 +77,9 @@ def test_a_device_that_cannot_open_says_why(plugins, device, message):
         open_platform(device)
 
 
-@pytest.mark.parametrize("device", ["cpu", "cuda", "cuda:1", "xpu", "mps", "auto"])
-def test_torchs_own_devices_cannot_be_simulated(device):
-    with pytest.raises(DeviceUnavailable, match=r"cannot simulate .*sim, musa or a plugin"):
+@pytest.mark.parametrize("device", ["cpu", "auto"])
+def test_only_an_accelerator_can_be_simulated(device):
+    with pytest.raises(DeviceUnavailable, match=r"cannot simulate .*sim, rocm or a plugin"):
         open_platform(device, simulate=True)
 
 

@@ -14,8 +14,11 @@ from omnihal.runtime import confined
 from omnihal.runtime.confined import Confined, Raised, TooCostly
 
 SCRIPT = """
-import os
+import os, signal, time
 def answer(number):
+    if number == 7:
+        os.kill(os.getppid(), signal.SIGUSR1)
+        time.sleep(1)
     while number < 0:
         pass
     return [1 / number, os.getpid()]
@@ -46,20 +49,23 @@ def test_a_process_that_was_killed_between_calls_is_replaced(call):
     assert call(2)[0] == 0.5
 
 
-def test_the_reply_to_an_interrupted_call_reaches_no_other(call, monkeypatch):
-    def interrupted(child, request):
-        child._process.stdin.write(request)
-        raise KeyboardInterrupt
-
-    with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
-        patch.setattr(confined._Child, "ask", interrupted)
-        call(2)
+def test_the_reply_to_an_interrupted_call_reaches_no_other(call, request):
+    before = signal.signal(signal.SIGUSR1, signal.default_int_handler)
+    request.addfinalizer(lambda: signal.signal(signal.SIGUSR1, before))
+    with pytest.raises(KeyboardInterrupt):
+        call(7)
     assert call(4)[0] == 0.25
 
 
 def test_a_system_without_limits_or_timers_still_answers_and_caps_the_time(call, monkeypatch):
     windows = "import signal, sys; sys.modules['resource'] = None; del signal.setitimer, signal.SIGPROF"
-    monkeypatch.setattr(confined, "_HOST", windows + confined._HOST)
+    popen = subprocess.Popen
+
+    def as_on_windows(command, **options):
+        at = command.index("-c") + 1
+        return popen([*command[:at], f"{windows}\n{command[at]}", *command[at + 1 :]], **options)
+
+    monkeypatch.setattr(subprocess, "Popen", as_on_windows)
     monkeypatch.setattr(confined, "MOST_SECONDS", 0.5)
     monkeypatch.delattr(signal, "SIGPROF")
     assert call(2)[0] == 0.5

@@ -9,7 +9,7 @@ from torch.overrides import TorchFunctionMode
 
 from ci.compare.cases import Case
 from ci.compare.official.follower import Follower
-from ci.compare.side import PHOTO_ROW, Arrays
+from ci.compare.side import PHOTO_TOKEN, Arrays
 
 
 class SameInputs(TorchFunctionMode):
@@ -50,7 +50,7 @@ class Official:
         with table.register_forward_pre_hook(lambda module, inputs: embedded.append(inputs[0])):
             result = self._draw(case) if case.call == "image" else self._chat(case, ours)
         photo = self._tokenizer.convert_tokens_to_ids("<IMG_CONTEXT>")
-        return result | {"prompt_ids": [PHOTO_ROW if id == photo else id for id in embedded[0][0].tolist()]}
+        return result | {"prompt_ids": [PHOTO_TOKEN if id == photo else id for id in embedded[0][0].tolist()]}
 
     def _draw(self, case: Case) -> dict[str, Any]:
         model, options = self._model, dict(case.options)

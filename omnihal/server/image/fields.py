@@ -7,7 +7,7 @@ from pydantic import Field, field_validator, model_validator
 from omnihal.image.encoding import Format
 from omnihal.image.size import parse_size
 from omnihal.server.errors import ApiError
-from omnihal.server.schema import Items, Schema, gather, unnested
+from omnihal.server.schema import Items, Schema, Seed, gather, unnested
 from omnihal.server.unsupported import PICTURE, refuse_unsupported
 
 MAX_PICTURES = 10
@@ -41,7 +41,7 @@ class ImageFields(Controls):
     """Also takes `partial_images`, `extra_params`, and other servers' names for steps and guidance."""
 
     n: Annotated[int, Field(ge=1, le=MAX_PICTURES)] = 1
-    seed: Annotated[int, Field(ge=-(2**63), lt=2**64)] | None = None
+    seed: Seed = None
     size: str | None = None
     width: int | None = None
     height: int | None = None

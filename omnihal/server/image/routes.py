@@ -4,33 +4,38 @@ import itertools
 import json
 import re
 import time
-from collections.abc import Iterator, Sequence
-from functools import partial
+from collections.abc import Awaitable, Callable, Sequence
 from typing import Any, Literal
 
 from fastapi import APIRouter, Request, Response
+from PIL import Image
 from pydantic import ValidationError
 from starlette.datastructures import UploadFile
 
-from omnihal.image.results import Picture, PictureChunk
-from omnihal.models.sensenova import MOST_IMAGES
+from omnihal.image.results import Picture
+from omnihal.models.photos import MOST_IMAGES
+from omnihal.runtime.worker.pools import offload
 from omnihal.server.bodies import body_limit, is_json
 from omnihal.server.budget import MIB
 from omnihal.server.errors import ApiError, as_api_error
-from omnihal.server.image.drawing import Drawing, Tokens
+from omnihal.server.forms import read_form
+from omnihal.server.image.drawing import Drawing, Tokens, check_drawings
 from omnihal.server.image.fields import ImageFields
-from omnihal.server.image.forms import read_form
-from omnihal.server.job import Run
-from omnihal.server.photos import MAX_TOTAL_BYTES, Sources
-from omnihal.server.responses import EVENT_STREAM, JobResponse, event, json_response
-from omnihal.server.service import Served, Service
+from omnihal.server.job import Job, together
+from omnihal.server.json_input import JsonRoute
+from omnihal.server.photos import MAX_PHOTO_BYTES, MAX_TOTAL_BYTES, Sources
+from omnihal.server.responses import EVENT_STREAM, StreamedReply, Write, event, json_response
+from omnihal.server.server import Served, Server
+from omnihal.server.service import Service
 
 Json = dict[str, Any]
+Check = Callable[[Job], Awaitable[list[Drawing]]]
 
 _OPENAI_MODEL = re.compile(r"(dall-e|gpt-image|chatgpt-image)-[\w.-]+")
 _PHOTO_FIELDS = ("image", "images", "url")
+_PROGRESS = ("stage", "step", "steps", "thought")
 
-router = APIRouter()
+router = APIRouter(route_class=JsonRoute)
 
 
 class ImageBody(ImageFields):
@@ -48,38 +53,33 @@ _DESCRIBED = {"requestBody": {"content": {"application/json": _BODY, "multipart/
 
 
 @router.post("/v1/images/generations", openapi_extra=_DESCRIBED)
-async def generations(request: Request, service: Served) -> Response:
-    return await _respond(request, service, "image_generation")
+async def generations(request: Request, server: Served) -> Response:
+    return await _respond(request, server, "image_generation")
 
 
 @router.post("/v1/images/edits", openapi_extra=_DESCRIBED)
 @body_limit(MAX_TOTAL_BYTES + MIB)
-async def edits(request: Request, service: Served) -> Response:
-    return await _respond(request, service, "image_edit")
+async def edits(request: Request, server: Served) -> Response:
+    return await _respond(request, server, "image_edit")
 
 
-async def _respond(request: Request, service: Service, kind: str) -> Response:
-    # A form stays open until its uploads have been read, which is before a job's first item.
+async def _respond(request: Request, server: Server, kind: str) -> Response:
     async with request.form() as form:
         if is_json(request.headers):
-            data = await _json(request)
+            data = await request.json()
         else:
             data = read_form(form, texts=("prompt", "model", "image", "url")) or None
-        service.check_kind("image")
+        server.find("image")  # A server that cannot draw says so before it finds fault with the body.
         body = _checked(data)
-        if not _OPENAI_MODEL.fullmatch(body.model or ""):
-            service.check_model(body.model)
-        drawing = Drawing(service, body, body.prompt, _sources(data, edit=kind == "image_edit"))
-        if body.stream:
-            return await _streamed(request, service, body, drawing, kind)
-        return await _whole(request, service, body, drawing)
+        service = server.find("image", body.model, _OPENAI_MODEL)
+        painter, sources = service.painter, await _sources(data, edit=kind == "image_edit")
 
+    async def check(job: Job) -> list[Drawing]:
+        return await check_drawings(job, painter, service.options, body, body.prompt, sources)
 
-async def _json(request: Request) -> Any:
-    try:
-        return await request.json()
-    except ValueError as error:
-        raise ApiError(400, f"the body is not valid JSON: {error}") from None
+    return (
+        _streamed(service, body, check, kind) if body.stream else await _whole(request, service, body, check)
+    )
 
 
 def _checked(data: object) -> ImageBody:
@@ -95,8 +95,8 @@ def _checked(data: object) -> ImageBody:
     return body
 
 
-def _sources(data: Json, edit: bool) -> Sources:
-    sources: dict[str, str | UploadFile] = {}
+async def _sources(data: Json, edit: bool) -> Sources:
+    sources: dict[str, str | bytes] = {}
     for field in _PHOTO_FIELDS:
         given = data.get(field) or []
         entries = given if isinstance(given, list) else [given]
@@ -113,59 +113,68 @@ def _sources(data: Json, edit: bool) -> Sources:
                     f"{param} must be an upload, a URL, or an object with image_url; there is no file_id"
                 )
                 raise ApiError(400, message, param=param)
-            sources[param] = source
+            sources[param] = source if isinstance(source, str) else await source.read(MAX_PHOTO_BYTES + 1)
     if edit and not sources:
         raise ApiError(400, "an edit needs an image; upload it as image, or list it in images", param="image")
     return sources
 
 
-async def _whole(request: Request, service: Service, body: ImageBody, drawing: Drawing) -> Response:
-    def entry(index: int, picture: Picture) -> tuple[int, str, bytes]:
+async def _whole(request: Request, service: Service, body: ImageBody, check: Check) -> Response:
+    def entry(drawing: Drawing, picture: Picture) -> bytes:
         as_asked = drawing.url if body.response_format == "url" else drawing.encoded
-        members = {body.response_format: as_asked(picture.image), **_origin(picture)}
-        return index, "{}x{}".format(*picture.image.size), json.dumps(members).encode()
+        return json.dumps({body.response_format: as_asked(picture.image), **_origin(picture)}).encode()
 
-    def work(index: int, run: Run) -> Iterator[tuple[int, str, bytes]]:
-        return (entry(index, each.picture) for each in drawing.chunks(index, run) if each.picture)
+    async def draw(job: Job, drawing: Drawing) -> tuple[str, bytes]:
+        with drawing.chunks as chunks:
+            async for chunk in chunks:
+                drawing.note(chunk, job)
+        assert chunk.picture is not None
+        return "{}x{}".format(*chunk.picture.image.size), await offload(
+            "outputs", entry, drawing, chunk.picture
+        )
 
-    results = await service.start(*(partial(work, index) for index in range(body.n))).collect(request)
-    _, sizes, entries = zip(*sorted(results), strict=True)
-    usage = _usage(list(drawing.tokens.values()))
-    head = {"created": int(time.time()), "size": sizes[0], **_about(service, body), "usage": usage}
-    return json_response(head, "data", entries)
+    async def work(job: Job) -> Response:
+        drawings = await check(job)
+        sizes, entries = zip(*await together(draw(job, each) for each in drawings), strict=True)
+        usage = _usage([each.tokens for each in drawings])
+        head = {"created": int(time.time()), "size": sizes[0], **_about(service, body), "usage": usage}
+        return json_response(head, "data", entries)
+
+    return await service.run(work, request.receive, body.n)
 
 
-async def _streamed(
-    request: Request, service: Service, body: ImageBody, drawing: Drawing, kind: str
-) -> Response:
+def _streamed(service: Service, body: ImageBody, check: Check, kind: str) -> Response:
     about = {"created_at": int(time.time()), "quality": "auto", **_about(service, body)}
 
-    def events(index: int, chunks: Iterator[PictureChunk]) -> Iterator[bytes]:
+    async def draw(job: Job, write: Write, index: int, drawing: Drawing) -> None:
+        previews = itertools.count()
+
         def named(name: str, members: Json) -> bytes:
             return event({"type": f"{kind}.{name}", "index": index} | members, f"{kind}.{name}")
 
-        yield b""  # The request is valid, so the response begins, however long its wait in the queue.
-        previews = itertools.count()
-        for chunk in chunks:
-            if body.progress:
-                yield named("progress", {n: getattr(chunk, n) for n in ("stage", "step", "steps", "thought")})
-            if image := chunk.picture.image if chunk.picture else chunk.preview:
-                shown = about | {"size": "{}x{}".format(*image.size), "b64_json": drawing.encoded(image)}
-                if chunk.picture:
-                    usage = _usage([drawing.tokens[index]])
-                    yield named("completed", shown | _origin(chunk.picture) | {"usage": usage})
-                else:
-                    yield named("partial_image", shown | {"partial_image_index": next(previews)})
+        def showing(image: Image.Image, picture: Picture | None) -> bytes:
+            shown = about | {"size": "{}x{}".format(*image.size), "b64_json": drawing.encoded(image)}
+            if picture:
+                return named("completed", shown | _origin(picture) | {"usage": _usage([drawing.tokens])})
+            return named("partial_image", shown | {"partial_image_index": next(previews)})
 
-    def work(index: int, run: Run) -> Iterator[bytes]:
-        return events(index, drawing.chunks(index, run))
+        with drawing.chunks as chunks:
+            async for chunk in chunks:
+                drawing.note(chunk, job)
+                if body.progress:
+                    await write(named("progress", {name: getattr(chunk, name) for name in _PROGRESS}))
+                if image := chunk.picture.image if chunk.picture else chunk.preview:
+                    await write(await offload("outputs", showing, image, chunk.picture))
+
+    async def work(job: Job, write: Write) -> None:
+        drawings = await check(job)
+        await write(b"")  # The request is valid, so the response begins, however long its wait in the queue.
+        await together(draw(job, write, index, each) for index, each in enumerate(drawings))
 
     def failure(error: ApiError) -> bytes:
         return event({"type": "error", "error": error.body()}, "error")
 
-    job = service.start(*(partial(work, index) for index in range(body.n)))
-    await job.started(request)
-    return JobResponse(job, EVENT_STREAM, on_error=failure, keep_alive=True)
+    return StreamedReply(service, work, EVENT_STREAM, places=body.n, on_error=failure, keep_alive=True)
 
 
 def _about(service: Service, body: ImageBody) -> Json:

@@ -1,18 +1,21 @@
 """The playground's files, and what it shows of the engine. It does the rest through the public routes."""
 
 import asyncio
-from dataclasses import asdict
+from collections import Counter
+from collections.abc import Iterable
+from dataclasses import asdict, replace
 from importlib.resources import files
 from typing import Any
 
 from fastapi import APIRouter, Response
 
-from omnihal.platforms.ops.selection import dtype_name
 from omnihal.runtime.errors import EngineError
+from omnihal.runtime.messages import KernelUse
 from omnihal.server.bodies import MAX_JSON_BYTES
 from omnihal.server.budget import MIB
 from omnihal.server.errors import ApiError
-from omnihal.server.service import Served, Service
+from omnihal.server.server import Served, Server
+from omnihal.server.service import Service
 from omnihal.server.speech.clips import MAX_BODY_BYTES
 
 _MEDIA_TYPES = {"html": "text/html", "css": "text/css", "js": "text/javascript", "svg": "image/svg+xml"}
@@ -48,29 +51,44 @@ async def static(name: str) -> Response:
 
 
 @router.get("/playground/info")
-async def info(service: Served) -> dict[str, Any]:
+async def info(server: Served) -> dict[str, Any]:
     """For the page alone, so its shape may change. It takes no place in the queue."""
-    service.check_ready()
+    server.check_ready()
     try:
-        return await asyncio.to_thread(_describe, service)
+        return await asyncio.to_thread(_describe, server)
     except EngineError as error:
         raise ApiError(503, str(error), code="worker_ended") from error
 
 
-def _describe(service: Service) -> dict[str, Any]:
-    client = service.supervisor.client
-    assert client is not None
-    platform = client.ready.platform
+def _describe(server: Server) -> dict[str, Any]:
+    models = server.supervisor.models
+    platform = models[0].ready.platform
     return {
-        "model": service.model_name,
+        "models": list(map(_model, server.services)),
+        "conversation": server.converses,
         "device": platform.name,
         "hardware": platform.hardware,
         "simulated": platform.simulated,
-        "dtype": dtype_name(client.ready.dtype),
-        "kernels": [asdict(use) for use in client.kernels()],
-        "fallbacks": client.inspect().fallbacks,
-        "speech": _speech_abilities(service) if service.kind == "speech" else None,
-        "image": _image_abilities(service) if service.kind == "image" else None,
+        "dtype": ", ".join(dict.fromkeys(model.dtype for model in models)),
+        "kernels": _merged(use for model in models for use in model.kernels()),
+        "fallbacks": [fallback for model in models for fallback in model.stats().fallbacks],
+    }
+
+
+def _merged(uses: Iterable[KernelUse]) -> list[dict[str, Any]]:
+    """One row for a choice that several models have made."""
+    shapes: Counter[KernelUse] = Counter()
+    for use in uses:
+        shapes[replace(use, shapes=0)] += use.shapes
+    return [asdict(use) | {"shapes": shapes[use]} for use in sorted(shapes, key=lambda use: use.op)]
+
+
+def _model(service: Service) -> dict[str, Any]:
+    return {
+        "id": service.model_name,
+        "kind": service.kind,
+        "speech": _speech_abilities(service) if "speech" in service.kinds else None,
+        "image": _image_abilities(service) if "image" in service.kinds else None,
     }
 
 
@@ -86,5 +104,6 @@ def _speech_abilities(service: Service) -> dict[str, Any]:
         "languages": list(speaker.languages),
         "sample_rate": speaker.sample_rate,
         "takes_instructions": speaker.takes_instructions,
+        "hears_clips": service.listener is not None,
         "max_clip_bytes": MAX_BODY_BYTES * 3 // 4 - MIB,  # In base64, beside the text.
     }

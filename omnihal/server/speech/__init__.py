@@ -2,8 +2,8 @@
 
 from fastapi import APIRouter
 
-from omnihal.server.speech import batch, clips, endings, live, realtime, voices
+from omnihal.server.speech import batch, clips, endings, live, voices
 
 router = APIRouter()
-for _module in (clips, endings, batch, voices, live, realtime):
+for _module in (clips, endings, batch, voices, live):
     router.include_router(_module.router)

@@ -1,10 +1,9 @@
 """`POST /v1/audio/speech/batch`: several whole clips, of which each succeeds or fails alone."""
 
+import asyncio
 import base64
 import json
-import threading
 from collections import deque
-from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import partial
 from typing import Any, Literal
@@ -12,24 +11,26 @@ from typing import Any, Literal
 from fastapi import APIRouter, Request, Response
 from pydantic import Field
 
-from omnihal.runtime.errors import Cancelled
+from omnihal.runtime.worker.pools import offload
 from omnihal.server.bodies import body_limit
 from omnihal.server.errors import ApiError, as_api_error
 from omnihal.server.gate import request_id
-from omnihal.server.job import Run
+from omnihal.server.job import Job, together
+from omnihal.server.json_input import JsonRoute
 from omnihal.server.responses import Allowance, json_response
-from omnihal.server.service import Served, Service
+from omnihal.server.server import Served
+from omnihal.server.service import Service
 from omnihal.server.speech import synthesis
 from omnihal.server.speech.clips import MAX_BODY_BYTES, SpeechBody
 from omnihal.server.speech.fields import SpeechFields
-from omnihal.server.speech.names import check_model
+from omnihal.server.speech.names import OPENAI_MODELS
 from omnihal.server.speech.synthesis import Outcome
 from omnihal.server.speech.translation import clip_loader, translate
 
 MAX_ITEMS = 32
 MAX_CHARACTERS = 150_000
 
-router = APIRouter()
+router = APIRouter(route_class=JsonRoute)
 
 
 class BatchBody(SpeechFields):
@@ -49,8 +50,8 @@ class _Result:
 
 @router.post("/v1/audio/speech/batch")
 @body_limit(MAX_BODY_BYTES)
-async def batch(body: BatchBody, request: Request, service: Served) -> Response:
-    check_model(service, body.model)
+async def batch(body: BatchBody, request: Request, server: Served) -> Response:
+    service = server.find("speech", body.model, OPENAI_MODELS)
     _refuse_streaming(body)
     texts = [item.get("input") for item in body.items if isinstance(item, dict)]
     if (characters := sum(len(text) for text in texts if isinstance(text, str))) > MAX_CHARACTERS:
@@ -59,7 +60,7 @@ async def batch(body: BatchBody, request: Request, service: Served) -> Response:
     shared = _Batch(body, service)
     # More at once than the engine runs would only take places in the queue from other callers.
     lanes = min(len(body.items), service.ready.limits.max_batch)
-    results = await service.start(*[shared.lane] * lanes).collect(request)
+    results = await service.run(partial(shared.run, lanes), request.receive, lanes)
     total, succeeded = len(results), sum(result.succeeded for result in results)
     head = {"id": request_id(request), "total": total, "succeeded": succeeded, "failed": total - succeeded}
     return json_response(head, "results", [result.json for result in sorted(results)])
@@ -69,31 +70,33 @@ class _Batch:
     def __init__(self, body: BatchBody, service: Service) -> None:
         self._body, self._service, self._speaker = body, service, service.speaker
         self._waiting = deque(enumerate(body.items))
-        self._allowance, self._lock = Allowance("input"), threading.Lock()
+        self._allowance, self._lock = Allowance("input"), asyncio.Lock()
         self._shared_clip: bytes | ApiError | None = None
 
-    def lane(self, run: Run) -> Iterator[_Result]:
-        while True:
+    async def run(self, lanes: int, job: Job) -> list[_Result]:
+        return [result for lane in await together(self._lane(job) for _ in range(lanes)) for result in lane]
+
+    async def _lane(self, job: Job) -> list[_Result]:
+        results = []
+        while self._waiting:
+            index, item = self._waiting.popleft()
             try:
-                index, item = self._waiting.popleft()
-            except IndexError:
-                return
-            try:
-                yield self._speak(index, item, run)
+                results.append(await self._speak(index, item, job))
             except Exception as error:
-                if isinstance(error, Cancelled) or self._service.worker_ended(error):
+                if self._service.worker_ended(error):
                     raise
                 failure = {"index": index, "status": "error", "error": as_api_error(error).body()}
-                yield _Result(index, False, json.dumps(failure).encode())
+                results.append(_Result(index, False, json.dumps(failure).encode()))
+        return results
 
-    def _speak(self, index: int, item: object, run: Run) -> _Result:
+    async def _speak(self, index: int, item: object, job: Job) -> _Result:
         if not isinstance(item, dict):
             raise ApiError(400, "an item must be an object with an input", param="items")
         own, outcome = SpeechBody.model_validate(item), Outcome()
         _refuse_streaming(own)
         synthesis.check_input(own.input, streamed=False)
-        call = translate(own.over(self._body), self._service, self._speaker, partial(self._clip, run))
-        clip = synthesis.whole(own.input, call, run, outcome, self._allowance)
+        call = await translate(own.over(self._body), self._service, self._speaker, partial(self._clip, job))
+        clip = await synthesis.whole(own.input, call, job, outcome, self._allowance)
         about = {
             "index": index,
             "status": "success",
@@ -102,17 +105,17 @@ class _Batch:
             "finish_reason": outcome.finish_reason,
             "usage": outcome.usage(),
         }
-        return _Result(index, True, _with_audio(about, clip))
+        return _Result(index, True, await offload("outputs", _with_audio, about, clip))
 
-    def _clip(self, run: Run, source: str) -> bytes:
+    async def _clip(self, job: Job, source: str) -> bytes:
         """The batch's own clip is fetched once."""
-        load = clip_loader(self._service, run)
+        load = clip_loader(self._service, job)
         if source != self._body.ref_audio:
-            return load(source)
-        with self._lock:
+            return await load(source)
+        async with self._lock:
             if self._shared_clip is None:
                 try:
-                    self._shared_clip = load(source)
+                    self._shared_clip = await load(source)
                 except ApiError as error:
                     self._shared_clip = error
         if isinstance(self._shared_clip, ApiError):

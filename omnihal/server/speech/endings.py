@@ -1,6 +1,5 @@
 """How this process's latest streams ended. A raw stream has nowhere to say so itself."""
 
-import threading
 from collections import OrderedDict
 from typing import Any
 
@@ -13,17 +12,15 @@ KEPT_ENDINGS = 4096
 
 router = APIRouter()
 _by_id: OrderedDict[str, dict[str, Any]] = OrderedDict()
-_lock = threading.Lock()
 
 
 def record_ending(id: str, reason: str | None, outcome: Outcome) -> None:
     tokens, frames = outcome.prompt_tokens, outcome.frames
     usage = {"prompt_tokens": tokens, "completion_tokens": frames, "total_tokens": tokens + frames}
-    with _lock:
-        _by_id[id] = {"request_id": id, "finish_reason": reason, "usage": usage}
-        _by_id.move_to_end(id)
-        if len(_by_id) > KEPT_ENDINGS:
-            _by_id.popitem(last=False)
+    _by_id[id] = {"request_id": id, "finish_reason": reason, "usage": usage}
+    _by_id.move_to_end(id)
+    if len(_by_id) > KEPT_ENDINGS:
+        _by_id.popitem(last=False)
 
 
 @router.get("/v1/audio/speech/{request_id}")

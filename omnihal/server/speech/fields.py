@@ -5,7 +5,8 @@ from typing import Annotated, Any, Literal
 from pydantic import Field, field_validator
 
 from omnihal.audio.encoding import FORMATS
-from omnihal.models.qwen3_tts.front_end import MAX_NOTE_CHARACTERS
+from omnihal.models.protocols.speech import MAX_NOTE_CHARACTERS
+from omnihal.server.cache_salt import CallerFields
 from omnihal.server.errors import ApiError
 from omnihal.server.schema import Items, Schema, Synonym, gather, unnested, without_nulls
 from omnihal.server.speech.names import is_stock_voice
@@ -16,6 +17,7 @@ SAMPLE_RATES = (8000, 11025, 12000, 16000, 22050, 24000, 32000, 44100, 48000)  #
 _Name = Annotated[str, Field(max_length=1000)]
 _Note = Annotated[str, Field(max_length=MAX_NOTE_CHARACTERS)]
 _SYNONYMS = {"speaker": "voice", "instruct": "instructions"}
+_LEAST_LENGTHS = ("min_new_tokens", "min_tokens")  # Clients send 0 to ask for nothing.
 _NOT_OFFERED = {
     "word_timestamps": "the model does not align words to its audio",
     "suppress_bootstrap_silence": "the audio is sent as the model makes it",
@@ -24,13 +26,15 @@ _NOT_OFFERED = {
         ("logprobs", "logprob_token_ids", "hidden_states"), "only the Python interface gives them"
     ),
 }
+OTHER_NAMES = (*_SYNONYMS, *_LEAST_LENGTHS, "references", "extra_params")
+"""The other names that fields come under."""
 
 
 class VoiceId(Schema):
     id: _Name
 
 
-class SpeechFields(Schema):
+class SpeechFields(Schema, CallerFields):
     """Also takes `speaker`, `instruct`, `references` and `extra_params`, as other servers do."""
 
     model: _Name | None = None
@@ -49,6 +53,7 @@ class SpeechFields(Schema):
     speed: float | None = Field(default=None, ge=0.25, le=4)
     initial_codec_chunk_frames: int | None = Field(default=None, ge=0, le=1000)
 
+    min_frames: int | None = Field(default=None, ge=1)
     max_frames: int | None = Field(default=None, ge=1)
     max_new_tokens: int | None = Field(default=None, ge=2)
     ignore_eos: bool | None = None
@@ -70,6 +75,7 @@ class SpeechFields(Schema):
         if data.get("speaker") and isinstance(voice, str) and is_stock_voice(voice):
             del data["voice"]
         others = [(other, name, data.get(other)) for other, name in _SYNONYMS.items()]
+        others += [(other, "min_frames", data.get(other) or None) for other in _LEAST_LENGTHS]
         others += _from_references(data.get("references", []))
         names = {name: name for name in (*SpeechFields.model_fields, *_NOT_OFFERED)} | _SYNONYMS
         data = gather(data, others + unnested(data, "extra_params", names, SPEECH))

@@ -9,7 +9,6 @@ from collections import deque
 from collections.abc import Awaitable, Callable
 from dataclasses import dataclass
 from functools import partial
-from queue import SimpleQueue
 from time import monotonic
 from typing import Any
 
@@ -19,8 +18,9 @@ from omnihal.runtime import checks
 from omnihal.server.budget import MIB
 from omnihal.server.errors import ApiError, as_api_error
 from omnihal.server.gate import request_id
-from omnihal.server.service import Served, Service
-from omnihal.server.speech.fields import SpeechFields
+from omnihal.server.server import Served
+from omnihal.server.service import Service
+from omnihal.server.speech.fields import OTHER_NAMES, SpeechFields
 from omnihal.server.speech.live_voice import CONFIG, LiveVoice, Pieces
 from omnihal.server.speech.sockets import Socket, accepted, parse
 from omnihal.server.speech.synthesis import MAX_STREAMED_CHARACTERS
@@ -36,7 +36,7 @@ router = APIRouter()
 class _Step:
     take: Callable[[], Awaitable[None]]
     size: int = 0
-    """Of what it holds, in characters."""
+    """The characters of text or settings that it holds while it waits."""
 
 
 @dataclass(frozen=True)
@@ -48,14 +48,14 @@ class _Text:
 
 
 @router.websocket("/v1/audio/speech/stream")
-async def live(websocket: WebSocket, service: Served) -> None:
-    service.check_kind("speech")
-    async with accepted(websocket, service) as socket:
-        await _Session(socket, LiveVoice(socket, service, request_id(websocket)), service).run()
+async def live(websocket: WebSocket, server: Served) -> None:
+    service = server.find("speech")
+    async with accepted(websocket, server, service) as socket:
+        await _Session(socket, LiveVoice(socket, server, request_id(websocket)), service).run()
 
 
 class _Session:
-    """The reading side."""
+    """Reads the socket's messages, and queues a step for `LiveVoice` for each."""
 
     def __init__(self, socket: Socket, voice: LiveVoice, service: Service) -> None:
         self._socket, self._voice, self._options = socket, voice, service.options
@@ -144,22 +144,22 @@ class _Session:
         if piece.strip():
             self._active = monotonic()
             if self._text is None:
-                pieces: Pieces = SimpleQueue()
+                pieces: Pieces = asyncio.Queue()
                 self._text = _Text(pieces, self._queue(partial(self._voice.speak, pieces)))
         if self._text and piece:
             if self._text.step.size + len(piece) > MAX_STREAMED_CHARACTERS:
                 refusal = f"a text may have {MAX_STREAMED_CHARACTERS} characters; send input.commit first"
                 raise ApiError(413, refusal, param="text", code="too_large")
             self._text.step.size += len(piece)
-            self._text.pieces.put(piece)
+            self._text.pieces.put_nowait(piece)
 
     def _end_text(self) -> None:
         if self._text:
-            self._text.pieces.put(None)
+            self._text.pieces.put_nowait(None)
             self._text = None
 
     def _close(self, error: ApiError | None) -> None:
-        """What has been sent is spoken first."""
+        """Queues the close, so the text that the client has already sent is spoken first."""
         self._end_text()
         if not self._closing:
             self._closing = True
@@ -177,6 +177,6 @@ def _check_command(message: dict[str, Any], size: int) -> None:
     if size > MAX_MESSAGE_CHARACTERS:
         refusal = f"the message is over {MAX_MESSAGE_CHARACTERS} characters; send the text in pieces"
         raise ApiError(413, refusal, code="too_large")
-    for name in SpeechFields.model_fields:
+    for name in (*SpeechFields.model_fields, *OTHER_NAMES):
         if message.get(name) is not None:
             raise ApiError(400, f"{name} holds for a whole text; send it in {CONFIG}", param=name)

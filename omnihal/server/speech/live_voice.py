@@ -1,24 +1,24 @@
 """The speaking side of `WS /v1/audio/speech/stream`. `live` calls it, one step at a time."""
 
-from collections.abc import Iterator
+import asyncio
+from collections.abc import AsyncIterator
 from dataclasses import replace
-from functools import partial
-from queue import SimpleQueue
 from typing import Any, Literal
 
 from omnihal.server.errors import ApiError, as_api_error
-from omnihal.server.job import Run
+from omnihal.server.job import Job
 from omnihal.server.responses import Allowance
-from omnihal.server.service import Service
+from omnihal.server.server import Server
 from omnihal.server.speech import synthesis
 from omnihal.server.speech.fields import SpeechFields
+from omnihal.server.speech.names import OPENAI_MODELS
 from omnihal.server.speech.sockets import Socket, parse
 from omnihal.server.speech.synthesis import Outcome
 from omnihal.server.speech.translation import Call
 
 CONFIG = "session.config"
 
-Pieces = SimpleQueue[str | None]
+Pieces = asyncio.Queue[str | None]
 """One utterance, from its first word to a flush. None ends it."""
 
 
@@ -28,7 +28,7 @@ class _Config(SpeechFields):
 
     @property
     def streams(self) -> bool:
-        """To ask for a split is to ask for audio before the text's end."""
+        """A client that sets `split_granularity` expects audio before its text ends."""
         return (
             self.stream_audio is not False
             or self.split_granularity != "none"
@@ -37,10 +37,11 @@ class _Config(SpeechFields):
 
 
 class LiveVoice:
-    """Other servers speak each sentence apart, and their messages count sentences."""
+    """Speaks a socket's texts. Its messages count each text as one sentence, in the other servers' fields."""
 
-    def __init__(self, socket: Socket, service: Service, id: str) -> None:
-        self._socket, self._service, self._id = socket, service, id
+    def __init__(self, socket: Socket, server: Server, id: str) -> None:
+        self._socket, self._server, self._id = socket, server, id
+        self._service = server.find("speech")
         self._call: Call | None = None
         self._streams = True
         self._utterance = self._segment = self._sentence = self._acknowledged = 0
@@ -53,11 +54,12 @@ class LiveVoice:
         await self._socket.send({"type": "error", "message": error.detail, "error": error.body()})
 
     async def configure(self, raw: str | bytes) -> None:
-        self._call = None  # A text must not be spoken in the voice that its sender has tried to leave.
+        self._call = None  # If these settings are refused, later text must not be spoken with the old ones.
         try:
             message = await parse(raw)
             nested = message.get("session")
             config = _Config.model_validate(message | nested if isinstance(nested, dict) else message)
+            self._service = self._server.find("speech", config.model, OPENAI_MODELS)
             call = await synthesis.check_session(config, self._service)
             self._socket.share.add(max(_clip_size(call) - len(raw), 0))  # It may have been fetched.
         except Exception as error:
@@ -76,17 +78,25 @@ class LiveVoice:
         self._sentence += 1
         about = {"format": call.format.name, "sample_rate": call.sample_rate, "sentence_text": ""}
         await self._send("audio.start", place | about)
+
+        async def work(job: Job) -> None:
+            async def write(piece: bytes) -> None:
+                nonlocal size
+                await job.send(self._socket.send(piece))
+                size += len(piece)
+
+            text = _arriving(pieces, job)
+            if self._streams:
+                await synthesis.stream(text, current, job, outcome, write)
+            else:
+                await write(await synthesis.whole(text, current, job, outcome, Allowance("text")))
+
         try:
-            call = replace(call, speaker=self._service.speaker)  # The worker may have been started again.
-            with self._service.start(partial(self._audio, pieces, call, outcome)) as job:
-                async for piece in job:
-                    size += len(piece)
-                    await self._socket.send(piece)
+            current = replace(call, speaker=self._service.speaker)  # The worker may have been started again.
+            await self._service.run(work)
         except ApiError as error:
             failure = error
             await self.report(error)
-        finally:
-            pieces.put(None)  # Wakes the thread that reads it.
         ending = {"error": bool(failure), "finish_reason": "error" if failure else outcome.finish_reason}
         await self._send("audio.done", place | ending | {"total_bytes": size, "usage": outcome.usage()})
 
@@ -104,15 +114,18 @@ class LiveVoice:
             self._segment += 1
         self._acknowledged = self._sentence
 
-    def _audio(self, pieces: Pieces, call: Call, outcome: Outcome, run: Run) -> Iterator[bytes]:
-        text: Any = iter(pieces.get, None)
-        if self._streams:
-            yield from synthesis.streamed(text, call, run, outcome)
-        else:
-            yield synthesis.whole(text, call, run, outcome, Allowance("text"))
-
     async def _send(self, kind: str, members: dict[str, Any]) -> None:
         await self._socket.send({"type": kind, "session_id": self._id, **members})
+
+
+async def _arriving(pieces: Pieces, job: Job) -> AsyncIterator[str]:
+    while True:
+        job.awaits_input = pieces.empty()
+        piece = await pieces.get()
+        job.awaits_input = False
+        if piece is None:
+            return
+        yield piece
 
 
 def _clip_size(call: Call) -> int:

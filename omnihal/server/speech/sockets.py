@@ -10,10 +10,11 @@ import anyio
 from fastapi import WebSocket, WebSocketDisconnect
 from starlette.types import Message
 
+from omnihal.server.access import KEY_SUBPROTOCOL
 from omnihal.server.budget import Share
 from omnihal.server.errors import ApiError
-from omnihal.server.gate import KEY_SUBPROTOCOL
-from omnihal.server.json_shape import JsonShape
+from omnihal.server.json_input import read_json
+from omnihal.server.server import Server
 from omnihal.server.service import Service
 
 MAX_SOCKETS = 2048
@@ -21,33 +22,33 @@ _PARSED_ON_THE_LOOP = 16_384
 
 
 @asynccontextmanager
-async def accepted(websocket: WebSocket, service: Service) -> AsyncIterator["Socket"]:
+async def accepted(websocket: WebSocket, server: Server, service: Service) -> AsyncIterator["Socket"]:
     """Refuses the handshake with 503 or 429. The block ends quietly when the client leaves."""
-    service.check_ready()
-    if service.open_sockets >= MAX_SOCKETS:
+    server.check_ready()
+    if server.open_sockets >= MAX_SOCKETS:
         service.metrics.rejected.labels("queue_full").inc()
         raise ApiError(429, f"the server has {MAX_SOCKETS} open WebSockets; try again", code="queue_full")
     # A browser drops the connection unless one of the subprotocols that it offered is chosen.
     offered = websocket.scope.get("subprotocols", ())
     known = [name for name in offered if name == "realtime" or name.startswith(KEY_SUBPROTOCOL)]
-    socket = Socket(websocket, service)
-    service.open_sockets += 1
+    socket = Socket(websocket, server)
+    server.open_sockets += 1
     try:
         await websocket.accept("realtime" if "realtime" in known else next(iter(known), None))
         with suppress(WebSocketDisconnect):
             yield socket
     finally:
-        service.open_sockets -= 1
+        server.open_sockets -= 1
         socket.share.release()
 
 
 class Socket:
     """Once the client has gone, `send` and `receive` raise `WebSocketDisconnect`."""
 
-    def __init__(self, websocket: WebSocket, service: Service) -> None:
-        self.share = Share(service.budget)
+    def __init__(self, websocket: WebSocket, server: Server) -> None:
+        self.share = Share(server.budget)
         """For what the session keeps of the messages."""
-        self._websocket, self._stall_seconds = websocket, service.options.stall_seconds
+        self._websocket, self._stall_seconds = websocket, server.options.stall_seconds
         self._gone = False
 
     async def receive(self, seconds: float) -> str | bytes | None:
@@ -91,11 +92,7 @@ async def parse(message: str | bytes) -> dict[str, Any]:
 
 
 def _parse(message: str) -> dict[str, Any]:
-    JsonShape().add(message.encode())
-    try:
-        parsed = json.loads(message)
-    except ValueError as error:
-        raise ApiError(400, f"the message is not valid JSON: {error}", code="invalid_json") from None
+    parsed = read_json(message.encode())
     if not isinstance(parsed, dict) or not isinstance(parsed.get("type"), str):
         raise ApiError(400, "a message must be a JSON object with a type", param="type", code="invalid_event")
     return parsed

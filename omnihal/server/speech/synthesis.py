@@ -1,21 +1,22 @@
-"""Speaks a text as encoded bytes. `whole` and `streamed` block, so they run as a job's work."""
+"""Speaks a text as encoded bytes."""
 
 import io
-from collections.abc import Iterable, Iterator
-from contextlib import closing
+from collections.abc import AsyncIterable
 from dataclasses import dataclass
 
 from omnihal.audio.encoding import StreamEncoder, open_encoder
 from omnihal.audio.resampling import Resampler
-from omnihal.audio.samples import Audio
 from omnihal.runtime import checks
 from omnihal.runtime.messages import FinishReason
+from omnihal.runtime.worker.caller import LoopCaller
+from omnihal.runtime.worker.pools import Pool, offload
 from omnihal.server.errors import ApiError
-from omnihal.server.job import Run
-from omnihal.server.responses import Allowance
+from omnihal.server.job import Job
+from omnihal.server.responses import Allowance, Write
 from omnihal.server.service import Service
 from omnihal.server.speech.fields import SpeechFields
 from omnihal.server.speech.translation import Call, clip_loader, translate
+from omnihal.speech.results import SpeechChunk
 
 MAX_WHOLE_CHARACTERS = 30_000
 MAX_STREAMED_CHARACTERS = 1_000_000
@@ -25,11 +26,15 @@ MAX_STREAMED_CHARACTERS = 1_000_000
 class Outcome:
     """Filled in as the speech is made."""
 
-    sample_rate: int = 0
     prompt_tokens: int = 0
     frames: int = 0
     characters: int = 0
     finish_reason: FinishReason | None = None
+
+    def note(self, chunk: SpeechChunk) -> None:
+        self.frames += len(chunk.codes)
+        self.prompt_tokens, self.characters = chunk.prompt_tokens, chunk.characters
+        self.finish_reason = chunk.finish_reason
 
     def usage(self) -> dict[str, int]:
         total = self.prompt_tokens + self.frames
@@ -47,54 +52,61 @@ def check_input(text: str, streamed: bool) -> None:
 
 
 async def check_session(fields: SpeechFields, service: Service) -> Call:
-    """A socket's settings are judged before it has any text."""
+    """Checks a socket's settings as a request would, before the socket has any text."""
     speaker = service.speaker
 
-    def check(run: Run) -> Iterator[Call]:
-        call = translate(fields, service, speaker, clip_loader(service, run))
-        speaker.stream([], call.options, streamed=True).close()
-        yield call
+    async def check(job: Job) -> Call:
+        call = await translate(fields, service, speaker, clip_loader(service, job))
+        (await speaker.stream([], call.options, LoopCaller())).close()
+        return call
 
-    with service.start(check) as job:
-        (call,) = [each async for each in job]
-    return call
+    return await service.run(check)
 
 
-def whole(text: str | Iterable[str], call: Call, run: Run, outcome: Outcome, allowance: Allowance) -> bytes:
+async def whole(
+    text: str | AsyncIterable[str], call: Call, job: Job, outcome: Outcome, allowance: Allowance
+) -> bytes:
     """Encodes each part as it comes, so that only the encoded clip is held."""
     file = io.BytesIO()
-    encoder = open_encoder(file, call.format, call.sample_rate)
-    for audio in _audio(text, call, run, outcome, streamed=False):
-        before = file.tell()
-        encoder.add(audio)
-        allowance.take(file.tell() - before)
-    encoder.finish()
+
+    def encode(chunk: SpeechChunk) -> int:
+        before, last = file.tell(), chunk.finish_reason is not None
+        encoder.add(resampler.add(chunk.audio, last))
+        return file.tell() - before
+
+    with await call.speaker.stream(text, call.options, LoopCaller(), streamed=False) as chunks:
+        resampler = await offload(_pool(call), Resampler, call.speaker.sample_rate, call.sample_rate)
+        encoder = await offload(_pool(call), open_encoder, file, call.format, call.sample_rate)
+        async for chunk in chunks:
+            job.output()
+            outcome.note(chunk)
+            allowance.take(await offload("outputs", encode, chunk))
+    await offload(_pool(call), encoder.finish)
     return file.getvalue()
 
 
-def streamed(text: str | Iterable[str], call: Call, run: Run, outcome: Outcome) -> Iterator[bytes]:
-    """No piece is empty."""
-    encoder, piece = StreamEncoder(call.format.name, call.sample_rate), b""
-    for audio in _audio(text, call, run, outcome, streamed=True):
-        piece += encoder.add(audio)
-        if piece and outcome.frames >= call.first_frames:
-            yield piece
-            piece = b""
-    if piece := piece + encoder.finish():
-        yield piece
+async def stream(
+    text: str | AsyncIterable[str], call: Call, job: Job, outcome: Outcome, write: Write
+) -> None:
+    """Writes the encoded audio as it is made, in pieces of which none is empty."""
+    pool, piece = _pool(call), b""
+
+    def encode(chunk: SpeechChunk) -> bytes:
+        last = chunk.finish_reason is not None
+        return encoder.add(resampler.add(chunk.audio, last)) + (encoder.finish() if last else b"")
+
+    with await call.speaker.stream(text, call.options, LoopCaller()) as chunks:
+        resampler = await offload(pool, Resampler, call.speaker.sample_rate, call.sample_rate)
+        encoder = await offload(pool, StreamEncoder, call.format.name, call.sample_rate)
+        async for chunk in chunks:
+            job.output(len(chunk.audio) / chunk.sample_rate if isinstance(text, str) else None)
+            outcome.note(chunk)
+            piece += await offload(pool, encode, chunk)
+            if piece and (outcome.frames >= call.first_frames or chunk.finish_reason):
+                await write(piece)
+                piece = b""
 
 
-def _audio(
-    text: str | Iterable[str], call: Call, run: Run, outcome: Outcome, streamed: bool
-) -> Iterator[Audio]:
-    speaker = call.speaker
-    resampler = Resampler(speaker.sample_rate, call.sample_rate)
-    outcome.sample_rate = call.sample_rate
-    paced = streamed and isinstance(text, str)
-    with closing(speaker.stream(text, call.options, streamed, run.cancellation)) as chunks:
-        for chunk in chunks:
-            run.output(len(chunk.audio) / chunk.sample_rate if paced else None)
-            outcome.frames += len(chunk.codes)
-            outcome.prompt_tokens, outcome.characters = chunk.prompt_tokens, chunk.characters
-            outcome.finish_reason = chunk.finish_reason
-            yield resampler.add(chunk.audio, last=chunk.finish_reason is not None)
+def _pool(call: Call) -> Pool | None:
+    """Plain samples at the model's own rate take less time than handing them to a thread would."""
+    return "outputs" if call.format.codec or call.sample_rate != call.speaker.sample_rate else None

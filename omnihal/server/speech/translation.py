@@ -1,18 +1,18 @@
-"""From a request's fields to the speaker's options. It reads clips and saved voices, so it blocks."""
+"""From a request's fields to the speaker's options."""
 
-from collections.abc import Callable
+from collections.abc import Awaitable, Callable
 from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import Any
 
 from omnihal.audio.encoding import FORMATS, Format
-from omnihal.models.qwen3_tts import SpeechFrontEnd, SpeechOptions
-from omnihal.models.qwen3_tts.blueprint import TASKS
+from omnihal.models.protocols import as_speaker
+from omnihal.models.protocols.speech import TASKS, SpeechOptions
 from omnihal.models.sampling import GREEDY_BELOW
 from omnihal.runtime.messages import Sampling
 from omnihal.server.budget import MIB
 from omnihal.server.errors import ApiError
-from omnihal.server.job import Run
+from omnihal.server.job import Job
 from omnihal.server.media import load_media
 from omnihal.server.service import Service
 from omnihal.server.speech.fields import SpeechFields
@@ -21,7 +21,7 @@ from omnihal.speech.speaker import Speaker
 
 MAX_CLIP_BYTES = 32 * MIB
 
-ClipLoader = Callable[[str], bytes]
+ClipLoader = Callable[[str], Awaitable[bytes]]
 
 
 @dataclass(frozen=True)
@@ -40,12 +40,14 @@ def format_of(fields: SpeechFields) -> Format:
     return FORMATS[fields.response_format or ("mp3" if is_openai_model(fields.model) else "wav")]
 
 
-def clip_loader(service: Service, run: Run) -> ClipLoader:
-    return partial(load_media, options=service.options, run=run, param="ref_audio", max_bytes=MAX_CLIP_BYTES)
+def clip_loader(service: Service, job: Job) -> ClipLoader:
+    return partial(
+        load_media, options=service.options, share=job.share, param="ref_audio", max_bytes=MAX_CLIP_BYTES
+    )
 
 
-def translate(fields: SpeechFields, service: Service, speaker: Speaker, load: ClipLoader) -> Call:
-    """Refuses what the speaker would pass over in silence, and leaves its other checks to it.
+async def translate(fields: SpeechFields, service: Service, speaker: Speaker, load: ClipLoader) -> Call:
+    """Checks the fields that only HTTP has. The speaker checks the options later.
 
     Take `speaker` before the job starts: a server that is stopping hands out none, yet lets jobs finish.
     """
@@ -54,26 +56,22 @@ def translate(fields: SpeechFields, service: Service, speaker: Speaker, load: Cl
     if fields.task_type and fields.task_type.lower() not in (speaker.task, task.lower()):
         message = f"this is a {task} checkpoint, so task_type must be {task} or left out"
         raise ApiError(400, message, param="task_type")
-    if _stated(fields.instructions) and not speaker.takes_instructions:
-        message = (
-            "this checkpoint takes no instructions; leave them out, or serve VoiceDesign or 1.7B CustomVoice"
-        )
-        raise ApiError(400, message, param="instructions")
-    # The last of the tokens is not voiced.
+    # Qwen's max_new_tokens counts a last token that is not voiced.
     bounds = [fields.max_frames, fields.max_new_tokens and fields.max_new_tokens - 1]
     options: SpeechOptions = {
         "language": _stated(fields.language),
         "non_streaming_mode": fields.non_streaming_mode,
         "speed": fields.speed,
+        "min_frames": fields.min_frames,
         "max_frames": min(filter(None, bounds), default=None),
     }
     options |= _sampling(fields, service)
-    options |= _voice(fields, service, speaker, load)
+    options |= await _voice(fields, service, speaker, load)
     sample_rate = fields.sample_rate or speaker.sample_rate
     return Call(speaker, options, format_of(fields), sample_rate, fields.initial_codec_chunk_frames or 0)
 
 
-def _voice(fields: SpeechFields, service: Service, speaker: Speaker, load: ClipLoader) -> SpeechOptions:
+async def _voice(fields: SpeechFields, service: Service, speaker: Speaker, load: ClipLoader) -> SpeechOptions:
     name, instructions, clip = fields.voice_name, _stated(fields.instructions), _stated(fields.ref_audio)
     if clip and speaker.task != "base":  # Before it is fetched.
         message = f"a {TASKS[speaker.task]} checkpoint cannot clone a voice from ref_audio; serve a Base one"
@@ -92,8 +90,9 @@ def _voice(fields: SpeechFields, service: Service, speaker: Speaker, load: ClipL
     return {
         "voice": name,
         "instructions": instructions,
-        "ref_audio": clip and load(clip),
+        "ref_audio": clip and await load(clip),
         "ref_text": _stated(fields.ref_text),
+        "transcriber": service.listener,
         "x_vector_only_mode": fields.x_vector_only_mode,
         "speaker_embedding": fields.speaker_embedding or None,
     }
@@ -105,7 +104,8 @@ def _sampling(fields: SpeechFields, service: Service) -> SpeechOptions:
         "top_k": fields.top_k,
         "top_p": fields.top_p,
         "repetition_penalty": fields.repetition_penalty,
-        "seed": fields.seed,
+        "seed": None if fields.seed == -1 else fields.seed,  # llama.cpp's clients send -1 for a random one.
+        "cache_salt": fields.salt(),
         "ignore_eos": fields.ignore_eos,
     }
     asked = {
@@ -114,9 +114,8 @@ def _sampling(fields: SpeechFields, service: Service) -> SpeechOptions:
         "subtalker_top_k": fields.subtalker_top_k and max(fields.subtalker_top_k, 0),
         "subtalker_top_p": fields.subtalker_top_p,
     }
-    front_end = service.plan.front_end
-    assert isinstance(front_end, SpeechFrontEnd)
-    talker, predictor = front_end.sampling.samplers
+    samplers = as_speaker(service.plan.processor).sampling.samplers
+    talker, predictor = samplers[0], samplers[-1]
     if fields.do_sample and fields.temperature is None and not talker.temperature:
         message = "this checkpoint is greedy by default, so do_sample needs a temperature"
         raise ApiError(400, message, param="do_sample")

@@ -1,27 +1,29 @@
-"""`POST /v1/completions`: a prompt goes to the model as it is, with no chat template."""
+"""`POST /v1/completions`: a prompt goes to the model as it is, with its special tokens and no template."""
 
+import asyncio
 import codecs
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from dataclasses import replace
-from functools import cache, partial
 from typing import Annotated, Any
 
 from fastapi import APIRouter, Request, Response
 from pydantic import Field
 
-from omnihal.models.text import TextOptions
+from omnihal.runtime.worker.pools import Pool, offload
 from omnihal.server.errors import ApiError
-from omnihal.server.job import Run
+from omnihal.server.job import Job
+from omnihal.server.json_input import JsonRoute
 from omnihal.server.schema import Items
-from omnihal.server.service import Served
+from omnihal.server.server import Served
 from omnihal.server.text.fields import MAX_CHOICES, Likeliest, TextBody
-from omnihal.server.text.reply import Json, Names, Usage, counted, reply
-from omnihal.server.text.tokens import alternatives, finite, token_name
+from omnihal.server.text.reply import Choices, Json, Names, TextChoice, check_text, reply
+from omnihal.server.text.tokens import finite, prompt_logprobs, token_fields, token_name, with_own_token
 from omnihal.server.unsupported import UNSUPPORTED
+from omnihal.stream import Call
 from omnihal.text.results import Logprobs, TextChunk
-from omnihal.text.writer import Writer
+from omnihal.text.writer import QUICK_LENGTH, Writer
 
-router = APIRouter()
+router = APIRouter(route_class=JsonRoute)
 
 _NAMES = Names("cmpl", "text_completion", "text_completion")
 
@@ -31,8 +33,12 @@ class CompletionBody(TextBody):
     max_tokens: Annotated[int, Field(ge=0, lt=2**31)] | None = 16
     echo: bool | None = None
     logprobs: Likeliest | None = None
-    prompt_logprobs: Likeliest | None = None
     best_of: int | None = None
+
+    def reply_limit(self) -> int | None:
+        """`n_predict` replaces the default of `max_tokens`."""
+        replaced = self.n_predict is not None and "max_tokens" not in self.model_fields_set
+        return self.token_limit(None if replaced else self.max_tokens)
 
     def prompts(self) -> list[str | list[int]]:
         given: Any = self.prompt
@@ -46,53 +52,86 @@ class CompletionBody(TextBody):
 
 
 @router.post("/v1/completions")
-async def completions(body: CompletionBody, request: Request, service: Served) -> Response:
-    service.check_kind("text")
-    service.check_model(body.model)
+async def completions(body: CompletionBody, request: Request, server: Served) -> Response:
+    service = server.find("text", body.model)
     if body.best_of not in (None, 1, body.n):
         raise ApiError(400, "best_of is not supported; use n", param="best_of", code=UNSUPPORTED)
-    wanted = [n for n in (body.prompt_logprobs, body.logprobs if body.echo else None) if n is not None]
+    likeliest = [n for n in (body.prompt_logprobs, body.logprobs if body.echo else None) if n is not None]
+    max_tokens = body.reply_limit()
     each = body.options(
-        max_tokens=1 if body.max_tokens == 0 else body.max_tokens,  # The engine always draws one.
+        service.writer.sampling_temperature,
+        max_tokens=1 if max_tokens == 0 else max_tokens,  # The engine always samples one.
         logprobs=body.logprobs,
-        prompt_logprobs=max(wanted, default=None),
+        prompt_logprobs=max(likeliest, default=None),
     )
     prompts, writer = body.prompts(), service.writer
-    encode = cache(writer.encode)
 
-    def choice(prompt: str | list[int], options: TextOptions, run: Run, usage: Usage) -> Iterator[Json]:
-        ids = encode(prompt) if isinstance(prompt, str) else prompt
-        chunks = writer.stream(ids, options, bool(body.stream), run.cancellation)
-        if body.max_tokens == 0:
-            chunks = (replace(c, text="", token_ids=[], logprobs=[], finish_reason="length") for c in chunks)
-        return _entries(writer, body, prompt, ids, counted(chunks, run, usage))
+    async def check(job: Job) -> list[_Completion]:
+        choices: list[_Completion] = []
+        for prompt in prompts:
+            if choices:
+                await asyncio.sleep(0)  # Each check is quick, but there may be 128.
+            pool: Pool | None = "inputs" if len(prompt) > QUICK_LENGTH else None
+            ids = await offload(pool, writer.encode, prompt) if isinstance(prompt, str) else prompt
+            calls = [await check_text(writer, ids, options, body) for options in each]
+            choices += [_Completion(call, writer, body, prompt, ids) for call in calls]
+        return choices
 
-    choices = [partial(choice, prompt, options) for prompt in prompts for options in each]
-    return await reply(service, request, body, _NAMES, choices)
+    return await reply(service, request, body, _NAMES, Choices(len(prompts) * len(each), check))
 
 
-def _entries(
-    writer: Writer, body: CompletionBody, prompt: str | list[int], ids: list[int], chunks: Iterator[TextChunk]
-) -> Iterator[Json]:
-    table = _LogprobTable(writer, body.logprobs or 0)
-    for index, chunk in enumerate(chunks):
+class _Completion(TextChoice):
+    def __init__(
+        self,
+        chunks: Call[TextChunk],
+        writer: Writer,
+        body: CompletionBody,
+        prompt: str | list[int],
+        ids: list[int],
+    ) -> None:
+        super().__init__(chunks)
+        self._writer, self._body, self._prompt, self._ids = writer, body, prompt, ids
+        self._table = None if body.logprobs is None else _LogprobTable(writer, body.logprobs)
+        self._is_first, self._scores_only = True, body.reply_limit() == 0
+
+    def note(self, chunk: TextChunk, job: Job) -> bool:
+        return super().note(self._shown(chunk), job) or (self._is_first and bool(self._body.echo))
+
+    def entries(self, chunk: TextChunk) -> list[Json]:
+        chunk = self._shown(chunk)
         entry: Json = {"text": chunk.text, "logprobs": None, "finish_reason": chunk.finish_reason}
-        if index == 0 and body.echo:
-            spelt = b"".join(map(writer.token_bytes, ids)).decode(errors="replace")
-            echoed = prompt if isinstance(prompt, str) else spelt
+        if self._is_first:
+            self._is_first = False
+            self._add_prompt(entry, chunk)
+        if self._table:
+            self._table.add(chunk.token_ids, chunk.logprobs or (), self._body.skip_special_tokens is False)
+            entry["logprobs"] = self._table.take()
+        if of_tokens := token_fields(chunk, self._body.return_token_ids):
+            return [entry | of_tokens]
+        says_something = entry["text"] or self._table or chunk.finish_reason or "prompt_logprobs" in entry
+        return [entry] if says_something else []
+
+    def _shown(self, chunk: TextChunk) -> TextChunk:
+        if self._scores_only:
+            kept = chunk.kept_tokens and []
+            return replace(
+                chunk, text="", token_ids=[], logprobs=[], kept_tokens=kept, finish_reason="length"
+            )
+        return chunk
+
+    def _add_prompt(self, entry: Json, chunk: TextChunk) -> None:
+        if self._body.echo:
+            decoded = b"".join(map(self._writer.token_bytes, self._ids)).decode(errors="replace")
+            echoed = self._prompt if isinstance(self._prompt, str) else decoded
             entry["text"] = echoed + chunk.text
-            if body.logprobs is not None:
-                table.offset = -max(spelt.find(echoed), 0)  # The tokenizer may put a token in front.
-                table.add(ids, chunk.prompt_logprobs or ())
+            if table := self._table:
+                table.offset = -max(decoded.find(echoed), 0)  # The tokenizer may put a token in front.
+                table.add(self._ids, chunk.prompt_logprobs or (), with_special=True)
                 table.offset = len(echoed)
-        if index == 0 and body.prompt_logprobs is not None:
-            ranked = partial(_ranked, writer, body.prompt_logprobs)
-            entry["prompt_logprobs"] = [each and ranked(each) for each in chunk.prompt_logprobs or ()]
-        if body.logprobs is not None:
-            table.add(chunk.token_ids, chunk.logprobs or ())
-            entry["logprobs"] = table.take()
-        if entry["text"] or entry["logprobs"] or chunk.finish_reason or "prompt_logprobs" in entry:
-            yield entry
+        if self._body.prompt_logprobs is not None:
+            entry["prompt_logprobs"] = prompt_logprobs(self._writer, self._body.prompt_logprobs, chunk)
+        if self._body.return_token_ids:
+            entry["prompt_token_ids"] = self._ids
 
 
 class _LogprobTable:
@@ -104,35 +143,18 @@ class _LogprobTable:
         self._decoder = codecs.getincrementaldecoder("utf-8")("replace")
         self._rows: list[tuple[str, float | None, dict[str, float] | None, int]] = []
 
-    def add(self, ids: Sequence[int], logprobs: Sequence[Logprobs | None]) -> None:
+    def add(self, ids: Sequence[int], logprobs: Sequence[Logprobs | None], with_special: bool) -> None:
+        """`with_special` says that the text holds the special tokens, as an echoed prompt's does."""
         for id, each in zip(ids, logprobs, strict=True):
             token, own, top = self._writer.token_bytes(id), None, None
             if each:
-                own, shown = finite(each.logprob), _shown(each, self._likeliest)
+                own, shown = finite(each.logprob), with_own_token(each, self._likeliest)
                 top = {token_name(self._writer.token_bytes(other)): value for other, value in shown.items()}
             self._rows.append((token_name(token), own, top, max(self.offset, 0)))
-            self.offset += len(self._decoder.decode(token))
+            if with_special or self._writer.adds_text(id):
+                self.offset += len(self._decoder.decode(token))
 
     def take(self) -> Json:
         rows, self._rows = self._rows, []
         names = ("tokens", "token_logprobs", "top_logprobs", "text_offset")
         return {name: [row[column] for row in rows] for column, name in enumerate(names)}
-
-
-def _shown(logprobs: Logprobs, likeliest: int) -> dict[int, float]:
-    """This route always lists the token itself among the alternatives."""
-    top = dict(list(logprobs.top.items())[:likeliest])
-    return alternatives(replace(logprobs, top=top)) | {logprobs.token_id: finite(logprobs.logprob)}
-
-
-def _ranked(writer: Writer, likeliest: int, logprobs: Logprobs) -> Json:
-    """An entry of `prompt_logprobs`, in vLLM's shape. Only the likeliest tokens' ranks are known."""
-    ranks = {id: rank for rank, id in enumerate(logprobs.top, 1)}
-    return {
-        str(id): {
-            "logprob": value,
-            "rank": ranks.get(id),
-            "decoded_token": token_name(writer.token_bytes(id)),
-        }
-        for id, value in _shown(logprobs, likeliest).items()
-    }

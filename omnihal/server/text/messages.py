@@ -1,13 +1,21 @@
 """A chat's messages, as the turns that the library takes."""
 
 import reprlib
-from collections.abc import Mapping
+from collections.abc import AsyncIterator, Mapping, Sequence
+from contextlib import asynccontextmanager
 from dataclasses import dataclass
-from typing import Literal
+from typing import Annotated, Any, Literal
 
-from omnihal.models.sensenova.prompts import PLACEHOLDER
+from pydantic import Field
+
+from omnihal.models.photos import MOST_IMAGES, PLACEHOLDER
+from omnihal.models.protocols import as_writer
+from omnihal.models.protocols.text import MOST_MESSAGES
 from omnihal.server.errors import ApiError
+from omnihal.server.job import Job
+from omnihal.server.photos import blaming_photos, load_photos
 from omnihal.server.schema import Items
+from omnihal.server.service import Service
 from omnihal.server.text.fields import Fields
 from omnihal.server.unsupported import MESSAGE, UNSUPPORTED, refuse_unsupported
 
@@ -18,10 +26,21 @@ class Turn:
     content: str
     photos: dict[str, str]
     """URLs, by the field that holds each."""
+    reasoning: str | None = None
+    calls: tuple[Mapping[str, object], ...] = ()
+    call_id: str | None = None
 
     def message(self, files: Mapping[str, object]) -> dict[str, object]:
-        images = {"images": [files[param] for param in self.photos]} if self.photos else {}
-        return {"role": self.role, "content": self.content, **images}
+        images = [files[param] for param in self.photos]
+        more = {
+            "images": images,
+            "reasoning": self.reasoning,
+            "tool_calls": self.calls,
+            "tool_call_id": self.call_id,
+        }
+        return {"role": self.role, "content": self.content} | {
+            key: each for key, each in more.items() if each
+        }
 
 
 class ImageUrl(Fields):
@@ -34,17 +53,33 @@ class Part(Fields):
     image_url: ImageUrl | str | None = None
 
 
+class Function(Fields):
+    name: str
+    arguments: str | dict[str, Any] | None = None
+
+
+class Call(Fields):
+    id: str | None = None
+    function: Function
+
+
 class Message(Fields):
-    role: Literal["system", "developer", "user", "assistant"]
+    role: Literal["system", "developer", "user", "assistant", "tool"]
     content: str | Items[Part] | None = None
+    reasoning: str | None = None
+    reasoning_content: str | None = None
+    tool_calls: Items[Call] | None = None
+    tool_call_id: str | None = None
 
     def turn(self, where: str, sees: bool) -> Turn:
         refuse_unsupported(self.model_extra, MESSAGE, f"{where}.")
         role = "system" if self.role == "developer" else self.role
         if self.content is None and role != "assistant":
             raise ApiError(400, f"{where} has no content", param=f"{where}.content")
+        calls = tuple({"id": call.id, **dict(call.function)} for call in self.tool_calls or ())
+        more = (self.reasoning or self.reasoning_content, calls, self.tool_call_id)
         if not isinstance(self.content, list):
-            return Turn(role, self.content or "", {})
+            return Turn(role, self.content or "", {}, *more)
         texts: list[str | None] = []  # None stands for an image.
         photos = {}
         for index, part in enumerate(self.content):
@@ -54,7 +89,26 @@ class Message(Fields):
                 texts.append(None)
             else:
                 texts.append(_text(part, sees, param))
-        return Turn(role, _joined(texts), photos)
+        return Turn(role, _joined(texts), photos, *more)
+
+
+Messages = Annotated[Items[Message], Field(min_length=1, max_length=MOST_MESSAGES)]
+
+
+def read_turns(service: Service, messages: Sequence[Message]) -> list[Turn]:
+    sees = as_writer(service.plan.processor).reads_images
+    return [message.turn(f"messages[{i}]", sees) for i, message in enumerate(messages)]
+
+
+@asynccontextmanager
+async def with_photos(turns: Sequence[Turn], service: Service, job: Job) -> AsyncIterator[Any]:
+    """The library's messages. Within it, a refusal of a photo names the field that holds it."""
+    sources = {param: url for turn in turns for param, url in turn.photos.items()}
+    if len(sources) > MOST_IMAGES:
+        raise ApiError(400, f"a chat may hold at most {MOST_IMAGES} images; send fewer", param="messages")
+    photos = await load_photos(sources, service.options, job.share)
+    with blaming_photos(sources):
+        yield [turn.message(photos) for turn in turns]
 
 
 def _joined(texts: list[str | None]) -> str:

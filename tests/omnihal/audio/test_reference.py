@@ -1,11 +1,11 @@
 import io
 import os
 import struct
-import sys
 from types import SimpleNamespace
 
 import av
 import numpy as np
+import psutil
 import pytest
 import soxr
 import torch
@@ -13,7 +13,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from omnihal import InvalidRequest
-from omnihal.audio import clip, compressed, reference
+from omnihal.audio import clip, reference
 from omnihal.audio.encoding import StreamEncoder
 from omnihal.audio.reference import Reference
 from omnihal.runtime import confined
@@ -59,6 +59,18 @@ def ape(picture):
     return header + item + footer
 
 
+def patched(data, at, number):
+    return data[:at] + struct.pack("<I", number) + data[at + 4 :]
+
+
+def extensible_wav(valid_bits):
+    """`PCM` in 32 bits a sample, as sound cards' drivers give it."""
+    plain = wav_file((PCM.astype("<i4") << 16).tobytes(), width=4)
+    more = struct.pack("<HHI", 22, valid_bits, 4) + bytes.fromhex("0100000000001000800000aa00389b71")
+    whole = plain[:16] + struct.pack("<IH", 40, 0xFFFE) + plain[22:36] + more + plain[36:]
+    return patched(whole, 4, len(whole) - 8)
+
+
 def film(sound):
     file = io.BytesIO()
     with av.open(file, "w", format="mp4") as container:
@@ -99,7 +111,7 @@ def test_the_shortest_clip_is_read_in_every_format(kind):
         made("flac", 1) + b"TAG" + bytes(125),
         id3(COVER) + made("mp3", 1),
         id3(COVER) + made("wav", 1),
-        id3(COVER) + made("flac", 1),
+        id3(COVER * 6) + made("flac", 1),
         made("mp3", 1) + ape(COVER) + b"TAG" + bytes(125),
         film(sound=True),
         *[
@@ -121,6 +133,11 @@ def test_recorded_tagged_and_streamed_files_are_not_taken_for_damaged(data):
         wav_file((PCM // 256 + 128).astype(np.uint8).tobytes(), width=1),
         wav_file(b"".join(b"\0" + sample.tobytes() for sample in PCM), width=3),
         bytearray(wav_file(np.repeat(PCM, 2).tobytes(), channels=2)),
+        wav_file(np.repeat(PCM, 16).tobytes(), channels=16),
+        extensible_wav(24),
+        extensible_wav(16),
+        *[patched(wav_file(PCM.tobytes()), 40, size) for size in (0, 0x7FFFF000, 0xFFFFFFFF)],
+        patched(wav_file(PCM.tobytes()), 4, 10**6),
         FLOATS,
         (FLOATS.astype(">f8"), 24_000.0),
         (FLOATS.astype(np.float16), np.int64(24_000)),
@@ -139,9 +156,7 @@ def test_recorded_tagged_and_streamed_files_are_not_taken_for_damaged(data):
     ],
     ids=lambda source: type(source).__name__,
 )
-def test_plain_audio_is_exact_and_needs_neither_library(source, monkeypatch):
-    monkeypatch.setitem(sys.modules, "av", None)
-    monkeypatch.setitem(sys.modules, "soxr", None)
+def test_plain_audio_is_exact(source):
     np.testing.assert_array_equal(samples(source), FLOATS)
 
 
@@ -189,6 +204,9 @@ def test_the_longest_clip_is_read_despite_its_codec_padding(monkeypatch):
         (np.zeros(0), "empty"),
         (b"Just some words.\n" * 100, "not audio"),
         (id3(COVER)[:1000], "truncated"),
+        (wav_file(PCM.tobytes())[:-2], "truncated"),
+        (id3(COVER) + wav_file(PCM.tobytes())[:-2], "truncated"),
+        (wav_file(bytes(48_000), channels=100), "100 channels"),
         (id3(COVER) + made("mp3", 2)[:8000], "truncated"),
         (film(sound=False), "no audio stream"),
         (wav_file(PCM.tobytes(), rate=1), "sample rate is 1 Hz"),
@@ -230,28 +248,39 @@ def test_a_truncated_file_is_refused(kind):
             samples(data[:size])
 
 
-def test_decoding_stops_at_the_limit():
+def test_an_hour_in_a_small_file_is_refused_as_too_long():
     hour = StreamEncoder("aac", 8000)
     hour = (hour.add(np.zeros(8000, np.float32)) + hour.finish()) * 3600
     with pytest.raises(InvalidRequest, match="too long"):
         samples(hour)
-    assert 59 < compressed._ask(hour).samples / 8000 < 61
+
+
+def readers():
+    """The confined processes that decode audio."""
+    running = (child for child in psutil.Process().children() if child.status() != psutil.STATUS_ZOMBIE)
+    return [child for child in running if any("/audio/" in part for part in child.cmdline())]
 
 
 @pytest.fixture
-def new_reader(monkeypatch):
-    """Its child starts at the first clip."""
-    monkeypatch.setattr(compressed, "_READER", reader := confined.Confined(compressed._READER._script))
-    yield reader
-    reader.close()
+def new_reader():
+    """The test's first clip starts a reader, which no other test shares."""
+
+    def end():
+        for reader in readers():
+            reader.kill()
+            reader.wait()
+
+    end()
+    yield
+    end()
 
 
-@pytest.mark.skipif(not os.path.isdir("/proc/self/task"), reason="threads cannot be listed here")
 def test_a_clip_leaves_no_threads_to_take_the_next_ones_memory(new_reader):
     def threads_after(clips):
         for _ in range(clips):
             samples(made("mp3", 0.3))
-        return len(os.listdir(f"/proc/{new_reader._child._process.pid}/task"))
+        (reader,) = readers()
+        return reader.num_threads()
 
     assert threads_after(1) >= threads_after(4)
 

@@ -43,9 +43,9 @@ def test_a_checkpoint_with_an_adapter_is_timed_without_a_thought(capsys):
 
 
 def test_the_floor_counts_the_branches_of_one_rank():
-    front_end = plan_for_timing("SenseNova-U1.5-8B-MoT", {"device": "cpu"}).front_end
-    stack = front_end.blueprint.stack
-    plain, guided = (Drawing(cfg_scale=scale).request(front_end, None)() for scale in (1, 4))
+    processor = plan_for_timing("SenseNova-U1.5-8B-MoT", {"device": "cpu"}).processor
+    stack = processor.model_config.stack
+    plain, guided = (Drawing(cfg_scale=scale).request(processor, None)() for scale in (1, 4))
     step = 1024 * 42 * (2 * 4096 * (2 * 5120 + 3 * 12_288) + 4 * 4096 * (1024 + 340))
     assert denoise_operations(stack, plain) == denoise_operations(stack, guided, cfg_parallel=2) == 8 * step
     assert denoise_operations(stack, guided) == pytest.approx(16 * step, rel=0.01)

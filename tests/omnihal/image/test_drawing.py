@@ -11,7 +11,7 @@ from PIL import Image
 import omnihal
 from omnihal.cli import run
 from omnihal.cli.image import ImageFlags
-from omnihal.models.sensenova import ImageOptions
+from omnihal.models.protocols.image import ImageOptions
 from omnihal.plan import Plan
 from tests.speech_cases import CUSTOM_VOICE
 
@@ -107,7 +107,7 @@ def test_other_models_say_what_they_do(model):
 
 
 def test_every_option_but_previews_has_a_flag():
-    assert set(ImageFlags().options()) == set(ImageOptions.__annotations__) - {"previews"}
+    assert set(ImageFlags().options()) == set(ImageOptions.__annotations__) - {"previews", "kv"}
 
 
 def test_the_command_writes_what_python_draws_and_tells_the_seed_and_the_thought(
@@ -148,7 +148,7 @@ def test_generate_takes_a_photo(model, capsys):
         (["image", "Hi", "-o", "old.png", "--size", "100x64"], "32"),
         (["image", "Hi", "-o", "old.png", "--cfg-norm", "most"], "cfg_norm"),
         (
-            ["image", "Hi", "-o", "old.png", "--image", PHOTO, "--image", "old.png"],
+            ["image", "Hi", "-o", "new.png", "--image", PHOTO, "--image", "old.png"],
             "'old.png' is not an image",
         ),
         (["image", "Hi", "-o", "old.png", "--image", "https://example.invalid/a.png"], "is a URL"),

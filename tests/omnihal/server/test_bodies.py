@@ -2,40 +2,39 @@ import asyncio
 import json
 
 import pytest
-from hypothesis import given
-from hypothesis import strategies as st
 
 pytest.importorskip("fastapi")
 
 from omnihal.server.bodies import VALUE_BYTES, LimitedBody
 from omnihal.server.budget import ALWAYS_GRANTED, MAX_HELD_BYTES, MIB, Budget, Share
 from omnihal.server.errors import ApiError
-from omnihal.server.json_shape import MAX_DEPTH, MAX_DIGITS, JsonShape
+from omnihal.server.json_input import MAX_OBJECTS, MAX_VALUES, read_json
+from omnihal.server.turnstile import Turnstile
 
 
-def is_refused(text, size):
-    shape = JsonShape()
-    try:
-        for start in range(0, len(text), size):
-            shape.add(text[start : start + size])
-    except ApiError:
-        return True
-    return False
+def test_json_is_read_as_clients_write_it():
+    value = {"prompt": '{"a": {"b": 1}} é' * MAX_OBJECTS, "seed": 2**64}
+    for text in (
+        json.dumps(value).encode(),
+        json.dumps(value, ensure_ascii=False, indent=2).encode("utf-8-sig"),
+    ):
+        assert read_json(text) == value
 
 
-@given(st.text('[]{}"\\,a', max_size=12), st.integers(1, 9), st.sampled_from([0, 1]))
-def test_depth_is_counted_outside_strings_however_the_text_is_cut(string, size, excess):
-    value = string
-    for _ in range(MAX_DEPTH + excess):
-        value = [string, value]
-    assert is_refused(json.dumps(value).encode(), size) == bool(excess)
-
-
-@pytest.mark.parametrize("size", [1, 7, MIB])
-def test_a_number_that_would_be_slow_to_read_is_refused(size):
-    longest = "9" * MAX_DIGITS
-    assert not is_refused(f'[{longest},{longest},"{longest}9"]'.encode(), size)
-    assert is_refused(f"[{longest}9]".encode(), size)
+@pytest.mark.parametrize(
+    ("text", "status", "limit"),
+    [
+        (b"[" * 202 + b"]" * 202, 400, "200 deep"),
+        (b"9" * 4301, 400, "4300 digits"),
+        ("{}".encode("utf-16"), 400, "UTF-8"),
+        (b"[" + b"0," * MAX_VALUES + b"0]", 413, "500000 values"),
+        (b"[" + b'{ "a": 1},' * MAX_OBJECTS + b"{}]", 413, "30000 objects"),
+    ],
+    ids=["depth", "digits", "encoding", "values", "objects"],
+)
+def test_json_past_a_limit_is_refused_with_that_limit(text, status, limit):
+    with pytest.raises(ApiError, match=f"^{status}: .*{limit}"):
+        read_json(text)
 
 
 def read(budget, *pieces):
@@ -46,7 +45,7 @@ def read(budget, *pieces):
         return {"body": waiting.pop(0), "more_body": True} if waiting else await asyncio.sleep(5, {})
 
     async def main():
-        body = LimitedBody({"headers": []}, receive, 0.1, share)
+        body = LimitedBody({"headers": []}, receive, 0.1, share, Turnstile(1))
         try:
             while (await body()).get("more_body"):
                 pass

@@ -58,12 +58,12 @@ class Cluster:
         pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True}
         self._head = psutil.Popen(command, env=self._environment, **pipes)
 
-    def deploy_from_a_config_file(self):
+    def deploy_from_a_config_file(self, arguments):
         """The keeper has a data folder of its own, as on a node that shares no disk."""
         keeper = {"num_cpus": 0, "runtime_env": {"env_vars": {"XDG_DATA_HOME": str(self.folder / "head")}}}
         application = {
             "import_path": "omnihal.server.cluster:build",
-            "args": ARGUMENTS | {"num_replicas": 2},
+            "args": arguments,
             "deployments": [{"name": "voices", "ray_actor_options": keeper}],
         }
         config = {"http_options": {"host": "127.0.0.1", "port": self.port}, "applications": [application]}
@@ -97,7 +97,7 @@ class Cluster:
         found = []
         for process in self._head.children(recursive=True):
             with suppress(psutil.Error):
-                found += [process] * ("omnihal.runtime.child_process" in process.cmdline())
+                found += [process] * ("omnihal.runtime.worker.child_process" in process.cmdline())
         return found
 
     def speak(self, **fields):
@@ -129,7 +129,7 @@ def cluster():
     with tempfile.TemporaryDirectory(prefix="ray", ignore_cleanup_errors=True) as folder:
         cluster = Cluster(Path(folder))
         try:
-            cluster.deploy_from_a_config_file()
+            cluster.deploy_from_a_config_file(ARGUMENTS | {"num_replicas": 2})
             cluster.replicas = cluster.wait_for_replicas(2)
             upload = {"data": {"name": "Ada"}, "files": {"audio_sample": SHORT_CLIP.read_bytes()}}
             cluster.http.post("/v1/audio/voices", **upload).raise_for_status()
@@ -198,11 +198,14 @@ def test_an_ended_replica_leaves_no_child_and_new_requests_succeed(cluster):
     assert [cluster.speak().content for _ in range(6)] == [cluster.audio] * 6
 
 
-def test_voices_survive_a_restart_of_the_application(cluster):
+def test_voices_survive_a_restart_with_no_key_and_no_foreign_page_sees_them(cluster):
     before = cluster.workers()
-    cluster.redeploy_from_python(ARGUMENTS | {"voices_dir": str(cluster.voices.folder)})
+    cluster.redeploy_from_python(ARGUMENTS | {"voices_dir": str(cluster.voices.folder), "api_key": None})
     assert before and all(map(has_ended, before))
     assert cluster.speak().content == cluster.audio
+    strangers = ({}, {"host": "page.example"}, {"origin": "http://page.example"})
+    shown = ["Ada" in cluster.http.get("/v1/audio/voices", headers=each).text for each in strangers]
+    assert shown == [True, False, False]
 
 
 def test_a_replica_whose_worker_ends_is_taken_away(cluster):

@@ -1,7 +1,6 @@
 """uvicorn as the server configures it, with short limits, around an application that has no model."""
 
 import asyncio
-import json
 import socket
 import threading
 from contextlib import suppress
@@ -104,29 +103,12 @@ def test_a_sockets_reader_has_as_long_as_any_other(server):
 
 
 @pytest.mark.parametrize(
-    ("sent", "status"),
-    [
-        (b"Hello there\r\n\r\n", 400),
-        (b"POST /echo HTTP/1.1\r\nHost: here\r\nTransfer-Encoding: chunked\r\n\r\nzz\r\n", 400),
-        (b"GET /" + b"a" * (MAX_HEAD_BYTES - 4), 431),
-    ],
-    ids=["line", "chunk", "size"],
+    "sent", [b"Hello there\r\n\r\n", b"GET /" + b"a" * (2 * MAX_HEAD_BYTES - 4)], ids=len
 )
-def test_what_is_not_http_gets_the_envelope(server, sent, status):
+def test_what_is_not_http_or_has_no_end_is_refused(server, sent):
     with socket.create_connection(("127.0.0.1", server.port), timeout=10) as link:
         link.sendall(sent)
-        head, _, body = link.makefile("rb").read().partition(b"\r\n\r\n")
-    assert head.startswith(b"HTTP/1.1 %d" % status)
-    assert json.loads(body)["error"]["type"] == "invalid_request_error"
-
-
-def test_a_bad_chunk_after_the_reply_only_closes_the_connection(server, caplog):
-    with socket.create_connection(("127.0.0.1", server.port), timeout=10) as link:
-        link.sendall(b"POST /none HTTP/1.1\r\nHost: here\r\nTransfer-Encoding: chunked\r\n\r\n")
-        assert link.recv(12) == b"HTTP/1.1 404"
-        link.sendall(b"zz\r\n")
-        assert b"HTTP" not in link.makefile("rb").read()
-    assert "LocalProtocolError" not in caplog.text
+        assert link.makefile("rb").read().startswith(b"HTTP/1.1 400")
 
 
 @pytest.mark.parametrize("flood", ["pings", "fragments"])

@@ -309,6 +309,8 @@ def test_chat_draws_and_edits_whole_and_streamed(server):
     [
         ({"modalities": ["image"], "messages": [said("A fox."), said("Redder.")]}, "messages"),
         ({"modalities": ["image"], "regex": "a"}, "regex"),
+        ({"modalities": ["image"], "guided_choice": ["a"]}, "guided_choice"),
+        ({"modalities": ["image"], "presence_penalty": 1}, "presence_penalty"),
         ({"modalities": ["image"], "think": True, "max_tokens": 5}, "max_tokens"),
         ({"messages": [said(part(PHOTO_URL), part("data:;base64,AAAA"))]}, "messages[0].content[1]"),
         ({"messages": [said("word " * 3000)]}, "messages"),
@@ -339,3 +341,30 @@ def test_the_picture_is_the_same_after_a_deep_sleep(server):
     finally:
         server.http.post("/wake_up").raise_for_status()
     assert_golden(server.openai.images.generate(**arguments("t2i_cfg")).data[0].b64_json, "t2i_cfg")
+
+
+def test_a_seed_of_minus_one_is_random(server):
+    drawn, edited, chatted = (reply.json() for reply in on_every_route(server, {"seed": -1})[:3])
+    seeds = [
+        each["seed"] for reply in (drawn, edited, chatted) for each in reply.get("data") or reply["choices"]
+    ]
+    assert len(set(seeds)) == 3 and min(seeds) >= 0
+
+
+@pytest.mark.parametrize(
+    ("route", "body", "reused"),
+    [
+        (GENERATIONS, FOX, False),
+        (EDITS, FOX | {"image": PHOTO_URL, "cfg_scale": 2}, False),
+        (CHAT, {"messages": [said("A fox.")], "modalities": ["image"]}, False),
+        (CHAT, {"messages": [said(part(PHOTO_URL), "What is this? " * 9)], "max_tokens": 1}, True),
+    ],
+    ids=["generation", "edit", "picture in a chat", "question"],
+)
+def test_callers_share_no_cached_pages_and_pictures_use_none(server, route, body, reused):
+    def cached(name):
+        before = server.metrics()["omnihal_cached_tokens_total"]
+        server.http.post(route, json=body | {"user": name}).raise_for_status()
+        return server.metrics()["omnihal_cached_tokens_total"] > before
+
+    assert [cached(name) for name in ("ann", "bob", "ann")] == [False, False, reused]

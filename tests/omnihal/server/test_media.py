@@ -1,8 +1,8 @@
 """The media loader, on files and loopback mocks that these tests create."""
 
+import asyncio
 import base64
 import gzip
-import io
 import os
 import socket
 import threading
@@ -15,27 +15,19 @@ import pytest
 
 pytest.importorskip("fastapi")
 
-from starlette.datastructures import UploadFile
-
-from omnihal.runtime.errors import Cancelled
 from omnihal.server import media
-from omnihal.server.budget import Budget
+from omnihal.server.budget import Budget, Share
 from omnihal.server.errors import ApiError
-from omnihal.server.job import Run
-from omnihal.server.metrics import Metrics
 from omnihal.server.options import ServerOptions
 
 CLIP = bytes(range(250))
 BASE64 = base64.b64encode(CLIP).decode()
 
 
-def new_run():
-    return Run(Metrics(), Budget())
-
-
-def load(source, folder=None, hosts=(), run=None):
+def load(source, folder=None, hosts=(), share=None, seconds=60):
     options = ServerOptions(allowed_local_media_path=folder, allowed_media_domain=tuple(hosts))
-    return media.load_media(source, options, run or new_run(), param="clip", max_bytes=len(CLIP))
+    loading = media.load_media(source, options, share or Share(Budget()), param="clip", max_bytes=len(CLIP))
+    return asyncio.run(asyncio.wait_for(loading, seconds))
 
 
 def refusal(source, status=400, **options):
@@ -132,18 +124,18 @@ def test_what_would_be_slow_to_unescape_is_refused(folder):
 
 
 def test_every_source_has_the_same_size_limit(folder, site):
-    assert load(UploadFile(io.BytesIO(CLIP))) == CLIP
+    assert load(CLIP) == CLIP
     (folder / "large").write_bytes(CLIP + b"a")
     large = f"data:;base64,{base64.b64encode(CLIP + b'a').decode()}"
-    for source in (UploadFile(io.BytesIO(CLIP + b"a")), large, "large", f"{site.url}/endless/"):
+    for source in (CLIP + b"a", large, "large", f"{site.url}/endless/"):
         refusal(source, 413, folder=folder, hosts=[site.host])
 
 
 def test_what_is_fetched_counts_as_held(folder, site):
-    run = new_run()
+    share = Share(Budget())
     for source in ("a clip.wav", f"{site.url}/clip/", f"data:;base64,{BASE64}"):
-        load(source, folder, [site.host], run)
-    assert run.share.size == 2 * len(CLIP)
+        load(source, folder, [site.host], share)
+    assert share.size == 2 * len(CLIP)
 
 
 def test_a_file_is_read_only_from_the_allowed_folder(folder):
@@ -207,9 +199,7 @@ def test_an_error_page_or_a_packed_body_is_not_taken(site):
 
 
 def test_a_download_that_trickles_ends_at_the_limit_or_with_its_request(site, monkeypatch):
-    run = new_run()
-    threading.Timer(0.1, run.cancellation.cancel).start()
-    with pytest.raises(Cancelled):
-        load(f"{site.url}/slow/", hosts=[site.host], run=run)
+    with pytest.raises(asyncio.TimeoutError):
+        load(f"{site.url}/slow/", hosts=[site.host], seconds=0.3)
     monkeypatch.setattr(media, "DOWNLOAD_SECONDS", 0.3)
     assert "took more than" in refusal(f"{site.url}/slow/", hosts=[site.host])

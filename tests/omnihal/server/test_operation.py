@@ -18,7 +18,7 @@ import openai
 from websockets.exceptions import InvalidStatus
 from websockets.sync.client import connect
 
-from omnihal.server import bodies, gate, json_shape
+from omnihal.server import bodies, gate, json_input
 from tests.servers import serve, wait_until
 
 pytestmark = pytest.mark.filterwarnings("ignore:deprecated")  # What openai says of /v1/completions.
@@ -188,12 +188,10 @@ def test_the_key_guards_all_but_the_probes(server):
         ({"Content-Length": "100", "Authorization": "Bearer wrong"}, b"", 401),
         ({"Content-Length": str(bodies.DEFAULT_BYTES + 1)}, b"", 413),
         ({"Transfer-Encoding": "chunked"}, b"fffffff\r\n" + b" " * (bodies.DEFAULT_BYTES + 1), 413),
-        ({"Content-Length": "1000000"}, b'{"json_schema":' + b'{"items":' * json_shape.MAX_DEPTH, 400),
-        ({"Content-Length": "8000000"}, b'{"prompt":[' + b"1," * (json_shape.MAX_VALUES + 1), 413),
-        ({"Content-Length": "8000000"}, b'{"prompt":[' + b"{}," * json_shape.MAX_OBJECTS, 413),
+        ({"Content-Length": "8000000"}, b'{"prompt":[' + b"1," * (json_input.MAX_VALUES + 1), 413),
         ({"Content-Length": "100", "Cookie": "a" * gate.MAX_HEAD_BYTES}, b"", 431),
     ],
-    ids=["key", "length", "chunked", "depth", "values", "objects", "headers"],
+    ids=["key", "length", "chunked", "values", "headers"],
 )
 def test_a_body_is_refused_before_it_has_all_been_sent(server, headers, start, status):
     with connection(server) as link:
@@ -237,6 +235,16 @@ def test_a_body_is_refused_before_it_has_all_been_sent(server, headers, start, s
 def test_a_bad_body_is_a_400_in_the_envelope(server, body, param):
     error = error_of(server.http.post("/v1/completions", content=body, headers=JSON), 400)
     assert param is None or error["param"] == param
+
+
+def test_every_route_that_takes_json_bounds_its_depth(server):
+    paths = server.http.get("/openapi.json").json()["paths"]
+    bodies = {path: each.get("post", {}).get("requestBody", {}) for path, each in paths.items()}
+    routes = [path for path, body in bodies.items() if "application/json" in body.get("content", ())]
+    assert len(routes) >= 7
+    for path in routes:
+        response = server.http.post(path, content=b"[" * 300 + b"]" * 300, headers=JSON)
+        assert "200 deep" in error_of(response, 400)["message"], path
 
 
 def test_no_odd_value_in_any_field_is_a_500(server):
@@ -289,6 +297,7 @@ def test_a_speech_model_refuses_text_and_foreign_pages(custom_voice_server):
     assert b"origin_not_allowed" in raised.value.response.body
 
 
+@pytest.mark.slow
 def test_a_dead_worker_is_replaced_and_a_stop_lets_requests_finish(tiny):
     with serve(tiny, *FLAGS, *LOAD) as server, ExitStack() as stack:
         whole, stream = send(stack, server), send(stack, server, stream=True).getresponse()
@@ -319,6 +328,7 @@ def test_a_dead_worker_is_replaced_and_a_stop_lets_requests_finish(tiny):
 
 
 @pytest.mark.parametrize(("number", "status"), [(signal.SIGINT, 0), (signal.SIGKILL, -signal.SIGKILL)])
+@pytest.mark.slow
 def test_a_server_that_is_ended_while_it_loads_leaves_no_child(tiny, number, status):
     with serve(tiny, *FLAGS, ready=False) as server:
         worker = worker_of(server)

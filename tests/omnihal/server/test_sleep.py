@@ -1,7 +1,8 @@
 """Sleep and wake over HTTP. The engine is in a thread, where a test can make it fail."""
 
+import asyncio
 import threading
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import ThreadPoolExecutor, wait
 from dataclasses import replace
 
 import pytest
@@ -12,7 +13,8 @@ import openai
 
 from omnihal.plan import Plan
 from omnihal.runtime.errors import EngineError
-from omnihal.speech.speaker import Speaker
+from omnihal.speech.speaker import Speaker, Speaking
+from tests.omnihal.server.speech.live_client import LiveClient
 from tests.servers import hosted, wait_until
 from tests.speech_cases import CUSTOM_VOICE
 
@@ -22,7 +24,7 @@ ROUTES = ("/sleep", "/wake_up", "/v1/omni/sleep", "/v1/omni/wakeup")
 
 @pytest.fixture(scope="module")
 def module_server(tmp_path_factory):
-    with hosted(CUSTOM_VOICE, tmp_path_factory.mktemp("voices")) as server:
+    with hosted(CUSTOM_VOICE, tmp_path_factory.mktemp("voices"), sleep_seconds=0.3) as server:
         server.audio = speak(server).raise_for_status().content
         yield server
 
@@ -65,6 +67,13 @@ def test_a_sleeping_server_is_healthy_and_refuses_once_and_clearly(server):
     assert "omnihal_asleep 1.0" in metrics and "omnihal_requests_running 0.0" in metrics
 
 
+def test_a_sleep_ends_the_threads_that_requests_started(server):
+    server.http.post("/v1/audio/speech", json=SPEECH | {"response_format": "flac"}).raise_for_status()
+    coders = [thread for thread in threading.enumerate() if thread.name.startswith("omnihal outputs")]
+    assert coders and server.http.post("/sleep").is_success
+    wait_until(lambda: not any(thread.is_alive() for thread in coders), 10)
+
+
 def test_the_routes_of_vllm_omni(server):
     assert server.http.post("/v1/omni/wakeup").json()["status"] == "SKIPPED"
     slept = server.http.post("/v1/omni/sleep", json={"stage_ids": [0, 1]}).json()
@@ -84,7 +93,7 @@ def test_nobody_else_puts_it_to_sleep(server, custom_voice_server, monkeypatch):
     assert server.http.post("/v1/omni/sleep", json={"level": 0}).json()["error"]["param"] == "level"
     for path, misplaced in (("/sleep", {"json": {"level": 2}}), ("/v1/omni/sleep", {"params": {"level": 1}})):
         assert server.http.post(path, **misplaced).json().get("error", {}).get("param") == "level"
-    monkeypatch.setattr(server.service, "options", replace(server.service.options, may_sleep=False))
+    monkeypatch.setattr(server.state, "options", replace(server.state.options, may_sleep=False))
     assert code(server.http.post("/sleep")) == (400, "sleep_unavailable")
     assert state(server) == state(custom_voice_server) == (False, 200, 200)
 
@@ -92,11 +101,16 @@ def test_nobody_else_puts_it_to_sleep(server, custom_voice_server, monkeypatch):
 @pytest.mark.parametrize("woken", [False, True])
 def test_an_admitted_request_finishes_first_though_the_engine_has_yet_to_see_it(server, monkeypatch, woken):
     go, stream = threading.Event(), Speaker.stream
-    monkeypatch.setattr(Speaker, "stream", lambda *arguments: go.wait(60) and stream(*arguments))
+
+    async def held(*arguments, **named):
+        await asyncio.to_thread(go.wait, 60)
+        return await stream(*arguments, **named)
+
+    monkeypatch.setattr(Speaker, "stream", held)
     with ThreadPoolExecutor() as pool:
         try:
             admitted = pool.submit(speak, server)
-            wait_until(lambda: server.service.admitted)
+            wait_until(lambda: server.state.admitted)
             sleep = pool.submit(server.http.post, "/sleep")
             wait_until(lambda: state(server) == (False, 200, 503))
             assert code(speak(server)) == (503, "falling_asleep")
@@ -108,6 +122,33 @@ def test_an_admitted_request_finishes_first_though_the_engine_has_yet_to_see_it(
     assert state(server) == ((False, 200, 200) if woken else (True, 200, 503))
 
 
+def test_live_text_that_keeps_trickling_in_is_cut_off_and_told_why(server):
+    with LiveClient(server) as live, ThreadPoolExecutor() as pool:
+        live.configure(voice="ryan", response_format="pcm", ignore_eos=True)
+        live.say("One ")
+        wait_until(lambda: server.state.admitted)
+        sleep = pool.submit(server.http.post, "/sleep")
+        while not wait([sleep], 0.1).done:
+            live.say("more ")
+        assert sleep.result().json() == {"is_sleeping": True}
+        *_, error, done = live.until("audio.done")[1]
+    assert (error["error"]["code"], done["finish_reason"]) == ("falling_asleep", "error")
+
+
+def test_a_client_that_does_not_read_is_cut_off(server, monkeypatch):
+    read, first = Speaking.__anext__, []
+
+    async def endless(speaking):
+        first[:] = first or [await read(speaking)]
+        return first[0]
+
+    monkeypatch.setattr(Speaking, "__anext__", endless)
+    with server.http.stream("POST", "/v1/audio/speech", json=SPEECH | {"response_format": "pcm"}):
+        assert server.http.post("/sleep").json() == {"is_sleeping": True}
+    monkeypatch.undo()
+
+
+@pytest.mark.slow
 def test_calls_at_the_same_time_are_harmless(server):
     with ThreadPoolExecutor(6) as pool:
         assert [each.status_code for each in pool.map(server.http.post, ROUTES + ROUTES[:2])] == [200] * 6
@@ -119,21 +160,22 @@ def test_a_failed_sleep_or_wake_is_reported_and_changes_nothing(server, monkeypa
         ("wake", "/wake_up", (True, 200, 503)),
     ):
         with monkeypatch.context() as patch:
-            patch.setattr(server.service.supervisor.client, verb, fail)
+            patch.setattr(server.state.supervisor.models[0], verb, fail)
             response = server.http.post(path)
         assert code(response) == (500, f"{verb}_failed") and "out of memory" in response.text
         assert state(server) == before
         assert server.http.post(path).is_success
 
 
+@pytest.mark.slow
 def test_a_worker_that_ends_asleep_is_replaced_only_by_a_wake(server, monkeypatch):
     server.http.post("/sleep").raise_for_status()
-    client, noticed = server.service.supervisor.client, []
-    client.close()
-    monkeypatch.setattr(client, "close", lambda: noticed.append(True))
+    model, noticed = server.state.supervisor.models[0], []
+    model.close()
+    monkeypatch.setattr(model, "close", lambda: noticed.append(True))
     wait_until(lambda: len(noticed) > 1, 10)  # The supervisor goes on watching, and starts nothing.
     with monkeypatch.context() as patch:
-        patch.setattr(Plan, "start", fail)
+        patch.setattr(Plan, "start_together", fail)
         assert server.http.post("/sleep?level=2").is_success and server.http.get("/metrics").is_success
         assert code(server.http.post("/wake_up")) == (500, "wake_failed")
         assert state(server) == (True, 200, 503)

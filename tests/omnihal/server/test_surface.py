@@ -6,14 +6,17 @@ import pytest
 
 pytest.importorskip("fastapi")
 
-from omnihal.server.speech import live, realtime
+from omnihal.server.realtime import route as realtime
+from omnihal.server.speech import live
 
 ROUTES = """
     GET /health  GET /ready  GET /metrics  GET /v1/models  GET /v1/models/{model}
     GET /is_sleeping  POST /sleep  POST /wake_up  POST /v1/omni/sleep  POST /v1/omni/wakeup
     POST /v1/chat/completions  POST /v1/completions  POST /v1/images/generations  POST /v1/images/edits
+    POST /v1/responses  POST /tokenize  POST /detokenize
     POST /v1/audio/speech  GET /v1/audio/speech/{request_id}  POST /v1/audio/speech/batch
     GET /v1/audio/models  GET /v1/audio/voices  POST /v1/audio/voices  DELETE /v1/audio/voices/{name}
+    POST /v1/audio/transcriptions  POST /v1/audio/translations
     WS /v1/audio/speech/stream  WS /v1/realtime
 """
 METRICS = {
@@ -22,9 +25,10 @@ METRICS = {
     """,
     "counter": """
         requests_total requests_rejected_total underruns_total worker_restarts_total graph_replays_total
-        eager_decode_steps_total preemptions_total cached_tokens_total
+        eager_decode_steps_total preemptions_total cached_tokens_total prompt_tokens_total
+        generated_tokens_total drafted_tokens_total accepted_tokens_total restored_tokens_total
     """,
-    "histogram": "first_output_seconds request_seconds",
+    "histogram": "first_output_seconds request_seconds inter_token_seconds",
 }
 LABELS = {"outcome": "completed cancelled invalid failed", "reason": "queue_full not_ready"}
 

@@ -7,10 +7,8 @@ import numpy as np
 import pytest
 
 import omnihal
-from omnihal.runtime.cancellation import Cancellation
-from omnihal.runtime.client import Client
-from omnihal.runtime.engine import Engine
-from omnihal.runtime.errors import Cancelled
+from omnihal.runtime.engine.engine import Engine
+from omnihal.runtime.worker.client import Client
 from tests.speech_cases import ALL_CASES, BASE, LONG_CLIP, SHORT_CLIP, VOICE_DESIGN, assert_matches, options
 
 NOISE = np.random.default_rng(0).uniform(-0.5, 0.5, 24_000).astype(np.float32)
@@ -42,12 +40,18 @@ def test_a_clip_is_encoded_once_even_by_calls_at_the_same_time(base, encoded):
     assert len({call.result().codes.tobytes() for call in calls}) == 1 and len(encoded) == 1
 
 
+def test_callers_with_different_salts_share_no_encoded_clip(base, encoded):
+    for salt, count in (("ann", 1), ("ann", 1), ("bo", 2), (None, 3)):
+        base.speak("Hi.", ref_audio=NOISE / 2, x_vector_only_mode=True, cache_salt=salt, **FEW)
+        assert len(encoded) == count
+
+
 def test_a_cancelled_call_does_not_wait_for_its_clip_to_be_encoded(base, monkeypatch):
-    cancellation, options = Cancellation(), {"ref_audio": -NOISE, "x_vector_only_mode": True, **FEW}
+    options = {"ref_audio": -NOISE, "x_vector_only_mode": True, **FEW}
     with monkeypatch.context() as patch:
-        patch.setattr(Engine, "encode", lambda *arguments: cancellation.cancel())  # And it never answers.
-        stream = base._speaker.stream("Hi.", options, True, cancellation)
-        assert isinstance(ThreadPoolExecutor(1).submit(next, stream).exception(10), Cancelled)
+        stream = base.stream_speech("Hi.", **options)
+        patch.setattr(Engine, "encode", lambda *arguments: stream.close())  # And it never answers.
+        assert ThreadPoolExecutor(1).submit(list, stream).result(10) == []
     assert len(base.speak("Hi.", **options).codes) >= 2
 
 
@@ -115,3 +119,10 @@ def test_checkpoints_that_cannot_clone_say_so(model):
             design.speak("Hi.", ref_audio=NOISE, x_vector_only_mode=True)
         with pytest.raises(omnihal.InvalidRequest, match="no named voices"):
             design.speak("Hi.", voice="ryan")
+
+
+def test_instructions_are_left_out_with_a_warning(base, caplog):
+    plain = {"speaker_embedding": [0.5] * 48, **FEW}
+    told = base.speak("Hi.", instructions="Slowly.", **plain)
+    np.testing.assert_array_equal(told.codes, base.speak("Hi.", **plain).codes)
+    assert "instructions are left out" in caplog.text

@@ -13,13 +13,13 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import omnihal
-from omnihal.models.families import open_front_end
+from omnihal.models.families import open_processor
 from omnihal.models.qwen3_tts.live_tokens import LiveTokens
-from omnihal.runtime.checkpoint import Checkpoint
+from omnihal.runtime.loading.checkpoint import Checkpoint
 from tests.speech_cases import CUSTOM_VOICE, SHORT_CLIP, TOLERANCES
 
 TEXT = "The ferry leaves at 9, don't be late. 今天很热，喝茶吧。 It is back by five."
-ENCODE = open_front_end(Checkpoint.find(CUSTOM_VOICE), False).layout.encode
+ENCODE = open_processor(Checkpoint.find(CUSTOM_VOICE), False).layout.encode
 WORDS = [
     "the",
     " ferry",
@@ -100,7 +100,7 @@ def test_audio_starts_before_the_text_ends_and_a_pause_holds_up_no_other_call(mo
 @pytest.mark.device
 @pytest.mark.heavy
 def test_a_long_pause_gives_the_only_slot_away_and_resumes_exactly(target, monkeypatch):
-    monkeypatch.setattr("omnihal.runtime.engine.PAUSE_SECONDS", 0.05)
+    monkeypatch.setattr("omnihal.runtime.engine.loop.PAUSE_SECONDS", 0.05)
     pieces, options = SimpleQueue(), {"seed": 7, "ignore_eos": True, "max_frames": 16}
     with omnihal.load(CUSTOM_VOICE, **target, dtype="float32", max_batch=1) as model:
         stream = model.stream_speech(iter(pieces.get, None), **options)
@@ -172,7 +172,8 @@ def test_closing_the_stream_lets_go_of_its_source_at_once(model):
 
 def test_text_that_comes_after_its_speech_has_ended_still_counts(model):
     text, pieces = "All work and no play. " * 15, SimpleQueue()
-    options = {"seed": 3, "non_streaming_mode": False, "max_frames": 20}  # Each part ends after 5 frames.
+    # Each part ends after 5 frames.
+    options = {"seed": 3, "non_streaming_mode": False, "min_frames": 2, "max_frames": 20}
     expected = model.speak(text, **options)
     stream = model.stream_speech(iter(pieces.get, None), **options)
     pieces.put(text[:200])

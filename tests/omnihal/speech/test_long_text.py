@@ -7,9 +7,8 @@ import numpy as np
 import pytest
 
 import omnihal
-from omnihal.runtime.cancellation import Cancellation
-from omnihal.runtime.client import Client
-from omnihal.runtime.errors import Cancelled
+from omnihal.runtime.messages import NEWCOMER_SLACK
+from omnihal.runtime.worker.client import Client
 from tests.speech_cases import CUSTOM_VOICE, SHORT_CLIP, TOLERANCES, VOICE_DESIGN
 
 SENTENCES = ["The ferry leaves at nine.", "It is back by five.", "Mind the gap, please!", "Thank you."]
@@ -53,10 +52,25 @@ def test_only_a_few_parts_run_ahead_of_the_listener_and_closing_stops_them(model
 
 
 @pytest.mark.usefixtures("short_parts")
-@pytest.mark.parametrize(("kind", "newcomers"), [(str, 4), (iter, 1)])
-def test_the_later_parts_of_a_stream_go_ahead_of_newcomers(model, submitted, kind, newcomers):
-    list(model.stream_speech(kind("Mind the gap. " * 6), seed=0))
-    assert [request.continues for request in submitted] == [False] * newcomers + [True] * (6 - newcomers)
+def test_a_part_queues_behind_newcomers_while_its_listener_has_others_to_hear(model, submitted):
+    list(model.stream_speech("Mind the gap. " * 6, seed=0))
+    first, *later = (request.slack for request in submitted)
+    assert first == NEWCOMER_SLACK < later[0] < later[1] < later[2] and min(later) > NEWCOMER_SLACK
+
+
+@pytest.mark.usefixtures("short_parts")
+def test_a_part_goes_ahead_of_newcomers_when_its_listener_has_run_dry(model, submitted):
+    heard = threading.Event()
+
+    def pieces():
+        yield "Mind the gap. M"
+        heard.wait()
+        yield "ind the gap. Mind the gap."
+
+    for chunk in model.stream_speech(pieces(), seed=0):
+        if chunk.characters:
+            heard.set()
+    assert submitted[0].slack == NEWCOMER_SLACK > submitted[1].slack
 
 
 @pytest.mark.usefixtures("short_parts")
@@ -126,19 +140,17 @@ def test_a_text_past_the_limit_is_refused(model):
 @pytest.mark.parametrize("text", ["a" * 1001, itertools.repeat(" ")], ids=["whole", "endless"])
 def test_speak_does_not_gather_audio_without_end(model, text, monkeypatch):
     monkeypatch.setattr("omnihal.speech.order.MAX_HELD_CHARACTERS", 1000)
-    monkeypatch.setattr("omnihal.speech.order._MOST_TOKENS", 10**6)
-    monkeypatch.setattr("omnihal.speech.order.whole_parts", lambda _: pytest.fail("it was measured first"))
     with pytest.raises(omnihal.InvalidRequest, match="at most 1000 characters; use stream_speech"):
         model.speak(text, max_frames=1)
 
 
-@pytest.mark.parametrize("text", ["...", "\u200b", "1次", "?" * 601])
+@pytest.mark.parametrize("text", ["...", "1次", "?" * 601])
 def test_text_with_nothing_to_say_gives_a_clip(model, text):
     speech = model.speak(text, seed=0, max_frames=3)
     assert len(speech.audio) == 1920 * len(speech.codes) >= 2 * 1920
 
 
-@pytest.mark.parametrize("text", ["", " \r\n\u3000", "\ufeff"], ids=ascii)
+@pytest.mark.parametrize("text", ["", " \r\n\u3000", "\ufeff", "\u200b\u00ad"], ids=ascii)
 def test_blank_text_is_refused_at_the_call(model, text):
     with pytest.raises(omnihal.InvalidRequest, match="the text is empty"):
         model.stream_speech(text)
@@ -164,10 +176,8 @@ def test_speed_scales_the_length_alike_whole_and_streamed(model, speed):
     assert len(whole.audio) == streamed == pytest.approx(12 * 1920 / speed, rel=0.02)
 
 
-def test_a_cancellation_wakes_a_reader_that_is_blocked(model):
-    cancellation = Cancellation()
-    stream = model._speaker.stream("Hi.", {"ignore_eos": True, "max_frames": 30_000}, False, cancellation)
-    threading.Timer(0.05, cancellation.cancel).start()
-    with pytest.raises(Cancelled):
-        next(stream)
+def test_a_close_from_another_thread_ends_the_request(model):
+    stream = model.stream_speech("Hi.", ignore_eos=True, max_frames=30_000)
+    threading.Timer(0.05, stream.close).start()
+    assert sum(len(chunk.codes) for chunk in stream) < 30_000
     assert model.stats().running == 0

@@ -129,6 +129,43 @@ def test_a_refused_or_failed_replacement_keeps_the_old_voice(voices, monkeypatch
     assert voices.get("a").clip() == CLIP and only_file(voices)
 
 
+def test_only_the_owner_may_read_a_voice(voices):
+    mask = os.umask(0)
+    try:
+        voices.add("a", CLIP)
+    finally:
+        os.umask(mask)
+    assert (voices.folder.stat().st_mode & 0o777, only_file(voices).stat().st_mode & 0o777) == (0o700, 0o600)
+
+
+def test_remove_deletes_what_killed_saves_of_that_name_left(voices):
+    voices.add("kept", CLIP)
+    kept = only_file(voices)
+    voices.add("a", CLIP)
+    (saved,) = set(voices.folder.iterdir()) - {kept}
+    shutil.copy(saved, voices.folder / f".{'0' * 32}.part")  # As omnihal 0.1 names a draft.
+    killed = (
+        "import os, sys; from omnihal import Voices; os.fsync = lambda _: os._exit(9); "
+        "Voices(sys.argv[1]).add(sys.argv[2], sys.stdin.buffer.read(), replace=True)"
+    )
+    for name in ("a", "never saved"):
+        assert subprocess.run([sys.executable, "-c", killed, voices.folder, name], input=CLIP).returncode == 9
+    assert len(list(voices.folder.iterdir())) == 5
+    voices.remove("A")
+    voices.remove("never saved")
+    assert only_file(voices) == kept
+
+
+def test_a_save_outlives_a_removal_that_comes_while_it_writes(voices, monkeypatch):
+    def remove_once(descriptor):
+        monkeypatch.undo()
+        voices.remove("a")
+
+    monkeypatch.setattr(os, "fsync", remove_once)
+    voices.add("a", CLIP)
+    assert voices.get("a").clip() == CLIP and only_file(voices)
+
+
 def test_a_full_folder_takes_only_replacements(voices, monkeypatch):
     monkeypatch.setattr("omnihal.speech.voices.MAX_VOICES", 1)
     voices.add("a", CLIP)

@@ -5,14 +5,17 @@ import json
 import re
 import sys
 import threading
+import time
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 
 import pytest
 
 import omnihal
 from omnihal.cli import run
-from omnihal.models.text.constraints import DEEPEST_REFERENCES, read_grammar
+from omnihal.models.text.constraints import DEEPEST_REFERENCES, MOST_PROPERTIES, read_grammar
 from omnihal.runtime import confined
+from omnihal.runtime.stages.autoregressive.grammars import Matcher
 from tests.engines import drive
 
 pytest.importorskip("llguidance")
@@ -42,7 +45,7 @@ def alone(small_checkpoint):
     plain = {"overlap": False, "kernels": "reference"}
     with drive(small_checkpoint, {"device": "cpu"}, random_weights=True, **plain) as driver:
         replies = tokens(driver.run(request)[0] for request in mixed_requests(driver))
-        texts = [driver.front_end.detokenizer().add(ids, last=True) for ids in replies]
+        texts = [driver.processor.detokenizer().add(ids, last=True) for ids in replies]
     assert re.fullmatch(REGEX, texts[1], re.ASCII) and re.fullmatch(SCHEMA_TEXT, texts[2])
     return replies
 
@@ -60,14 +63,15 @@ def test_constrained_and_free_requests_give_in_one_batch_what_they_give_alone(
         requests, engine = mixed_requests(driver), driver.engine
         for id, request in enumerate(requests):
             engine.submit(id, request)
-        scheduler = engine._stages.generator.scheduler
-        while engine._stages.generator.compiling:
-            assert engine._stages.generator.schedule_compiled(patience=1) == []
+        stage = engine.loop.stages.generator
+        scheduler = stage.scheduler
+        while stage.awaiting_grammar:
+            assert stage.collect_grammars(patience=1) == []
         while len(scheduler.running) < 3 or not all(len(g.outputs) > 3 for g in scheduler.running):
             assert engine.step() == []
         assert engine.settle() == []
-        for generation in scheduler.running[1:]:
-            scheduler.preempt(generation)
+        for sequence in scheduler.running[1:]:
+            scheduler.preempt(sequence)
         replies = driver.drain()
         assert tokens(replies[id] for id in range(3)) == alone
         driver.assert_idle()
@@ -76,7 +80,7 @@ def test_constrained_and_free_requests_give_in_one_batch_what_they_give_alone(
 def test_any_of_the_stop_ids_ends_a_reply_and_none_comes_early(small_checkpoint):
     with drive(small_checkpoint, {"device": "cpu"}, random_weights=True) as driver:
         requests = [driver.request([1], regex="[0-9]{3}", temperature=5, seed=seed) for seed in range(8)]
-        (zero,) = driver.front_end.encode("0", 9)
+        (zero,) = driver.processor.encode("0", 9)
         stop_ids = requests[0].stop_ids | {zero}  # One that is text, and that the pattern would take.
         replies = tokens(driver.run(*(replace(r, stop_ids=stop_ids) for r in requests * 2)))
     assert {ids[-1] for ids in replies} == stop_ids and len(stop_ids) == 3
@@ -108,6 +112,66 @@ def test_a_schema_may_be_a_string_or_a_class_and_cannot_set_the_compilers_option
     assert len({read_grammar(given, None) for given in (SCHEMA, json.dumps(SCHEMA), Record, loose)}) == 1
 
 
+def test_a_schema_is_found_inside_openais_wrappers():
+    wrapper = {"name": "record", "description": "One.", "strict": True, "schema": SCHEMA}
+    forms = (
+        SCHEMA,
+        wrapper,
+        {"type": "json_schema", "json_schema": wrapper},
+        {"type": "json_schema"} | wrapper,
+    )
+    assert len({read_grammar(given, None) for given in forms}) == 1
+
+
+def test_others_go_on_while_a_large_schemas_mask_is_made_and_its_reply_is_the_same(
+    small_checkpoint, alone, monkeypatch
+):
+    large = SCHEMA | {"examples": [dict.fromkeys(map(str, range(2000)), 0)]}
+    may_go_on, advance = threading.Event(), Matcher.advance
+    monkeypatch.setattr(Matcher, "advance", lambda self, id: may_go_on.wait(60) and advance(self, id))
+    with omnihal.load(small_checkpoint, device="cpu", random_weights=True, dtype="float32") as model:
+        options = {"json_schema": large, "temperature": 1, "seed": 2, "logprobs": 0}
+        held, dropped = (model.stream_text([2] * 14, **options) for _ in range(2))
+        with ThreadPoolExecutor() as pool:
+            chunks, _ = pool.submit(list, held), pool.submit(list, dropped)
+            while model.stats().running < 2:
+                time.sleep(0.01)
+            assert len(model.generate([7], max_tokens=8, ignore_eos=True).token_ids) == 8
+            assert not chunks.done()
+            dropped.close()
+            may_go_on.set()
+        assert [each.token_id for chunk in chunks.result() for each in chunk.logprobs] == alone[2]
+        assert model.stats().free_pages == model.stats().total_pages
+
+
+def test_an_object_may_have_as_many_optional_properties_as_the_limit_says(model):
+    properties = {f"p{n}": {"const": 1} for n in range(MOST_PROPERTIES)}
+    schema = {"type": "object", "properties": properties, "additionalProperties": False}
+    reply = model.generate([7], json_schema=schema, max_tokens=2)
+    assert reply.text.startswith(('{"', "{}"))
+
+
+@pytest.mark.parametrize(
+    ("bounds", "allowed"),
+    [
+        ({"minimum": 2**53 + 1, "maximum": 2**53 + 7}, range(2**53 + 1, 2**53 + 8)),
+        ({"exclusiveMinimum": 2**54, "exclusiveMaximum": 2**54 + 12}, range(2**54 + 1, 2**54 + 12)),
+    ],
+)
+def test_a_bound_that_float64_cannot_hold_is_never_crossed(model, bounds, allowed):
+    schema = {"type": "integer", **bounds}
+    for seed in range(8):
+        assert int(model.generate([7], json_schema=schema, temperature=100, seed=seed).text) in allowed
+
+
+def test_a_constraint_that_one_caller_has_sent_is_compiled_again_for_another(model, monkeypatch):
+    model.stream_text([7], regex="secret", cache_salt="ann")
+    monkeypatch.setattr(confined, "MOST_BYTES", 1)  # From here on, any compilation fails.
+    model.stream_text([7], regex="secret", cache_salt="ann")
+    with pytest.raises(omnihal.Error):
+        model.stream_text([7], regex="secret", cache_salt="bob")
+
+
 def nested(schema, levels):
     return nested({"type": "array", "items": schema}, levels - 1) if levels else schema
 
@@ -135,6 +199,9 @@ def chain(links, levels=0):
         ({"json_schema": int}, "a class with model_json_schema"),
         ({"json_schema": {"const": 2**53 + 1}}, "make it a string"),
         ({"json_schema": {"items": {"enum": [1, -(2**70)]}}}, "make it a string"),
+        ({"json_schema": {"const": {"a": [2**53 + 1]}}}, "make it a string"),
+        ({"json_schema": {"city": {"type": "string"}}}, "'city' and no keyword"),
+        ({"json_schema": {"name": "f", "parameters": SCHEMA}}, "'name' and no keyword"),
         ({"json_schema": {"type": "word"}}, "^json_schema cannot be used: Invalid type: word$"),
         ({"json_schema": {"type": "array", "uniqueItems": True}}, "uniqueItems"),
         ({"json_schema": {"type": "integer", "minimum": 3, "maximum": 2}}, "Unsatisfiable"),
@@ -146,7 +213,6 @@ def chain(links, levels=0):
         ({"json_schema": chain(1500)}, "definitions, too many"),
         ({"json_schema": chain(40, levels=60)}, "definitions, too many"),
         ({"json_schema": {}, "regex": "a"}, "not both"),
-        ({"json_schema": {}, "stop": "}"}, "leave stop out"),
         ({"regex": "a", "ignore_eos": True}, "leave ignore_eos out"),
     ],
     ids=lambda value: value if isinstance(value, str) else "",

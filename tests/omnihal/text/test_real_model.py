@@ -9,6 +9,8 @@ import pytest
 import torch
 
 import omnihal
+from omnihal.models.families import open_processor
+from omnihal.runtime.loading.checkpoint import Checkpoint
 from tests.text_cases import smollm_folder
 
 pytestmark = pytest.mark.heavy
@@ -22,6 +24,7 @@ def model():
         yield model
 
 
+@pytest.mark.slow
 def test_logprobs_and_hidden_states_match_transformers(model):
     from transformers import AutoModelForCausalLM
 
@@ -45,6 +48,15 @@ def test_logprobs_and_hidden_states_match_transformers(model):
             assert list(entry.named) == [0, 49_151]
 
 
+def test_a_reply_ends_at_the_token_that_only_the_tokenizer_names(tmp_path):
+    for file in smollm_folder().glob("*.json"):
+        changes = {"eos_token_id": 0} if file.name in ("config.json", "generation_config.json") else {}
+        (tmp_path / file.name).write_text(json.dumps(json.loads(file.read_bytes()) | changes))
+    processor = open_processor(Checkpoint.find(tmp_path), False)
+    stop_ids = processor.request("Hi", {}, 100, False).stop_ids
+    assert set(map(processor.token_bytes, stop_ids)) == {b"<|endoftext|>", b"<|im_end|>"}
+
+
 def record(**properties):
     return {
         "type": "object",
@@ -62,6 +74,7 @@ SCHEMAS = [
 ]
 
 
+@pytest.mark.slow
 def test_every_constrained_reply_validates(model):
     import jsonschema
 

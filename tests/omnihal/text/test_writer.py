@@ -5,7 +5,7 @@ import pytest
 
 import omnihal
 from omnihal.cli import run
-from omnihal.runtime.engine import Engine
+from omnihal.runtime.engine.engine import Engine
 
 pytestmark = pytest.mark.heavy
 SAMPLED = {"temperature": 1, "seed": 1, "ignore_eos": True}
@@ -53,6 +53,16 @@ def test_a_stop_string_across_tokens_ends_text_tokens_logprobs_and_the_engines_w
     assert model.stats().running == 0 and len(steps) < 3000
 
 
+def test_no_stop_string_ends_a_reply_before_min_tokens(model):
+    asked = {"max_tokens": 60, **SAMPLED}
+    pieces = [chunk.text for chunk in model.stream_text([7], **asked)]
+    first, second = [at for at, piece in enumerate(pieces, 1) if "e" in piece][:2]
+    for least, length in ((first - 1, first), (first, second)):
+        reply = model.generate([7], stop="e", min_tokens=least, **asked)
+        assert (len(reply.token_ids), reply.finish_reason) == (length, "stop")
+        assert reply.text == "".join(pieces[: length - 1]) + pieces[length - 1].split("e")[0]
+
+
 def test_the_start_of_a_stop_string_is_given_at_the_length_limit(model):
     text = model.generate([7], max_tokens=9, **SAMPLED).text
     held = model.generate([7], max_tokens=9, stop=text[-3:] + "never there", **SAMPLED)
@@ -67,6 +77,8 @@ def test_the_start_of_a_stop_string_is_given_at_the_length_limit(model):
         ({"logprob_token_ids": [640]}, "from 0 to 639"),
         ({"logprob_token_ids": list(range(129))}, "at most 128"),
         ({"logprob_token_ids": "7"}, "must be a list"),
+        ({"min_p": 1.5}, "min_p must be a number from 0 to 1"),
+        ({"min_tokens": 5, "max_tokens": 4}, "above the max_tokens of 4"),
         ({"hidden_states": 1}, "True or False"),
         ({"stop": ""}, "1 to 1024 characters"),
         ({"stop": ["a" * 1025]}, "1 to 1024 characters"),
@@ -81,10 +93,15 @@ def test_a_bad_option_is_refused_at_the_call(model, options, message):
         model.stream_text([7], **options)
 
 
-def test_the_command_takes_stop_strings(capsys):
+def test_the_command_takes_stop_strings_min_tokens_and_min_p(capsys):
     command = ["generate", "tiny-text", "Hi", "--random-weights", "--device", "cpu", "--max-tokens", "20"]
     command += ["--temperature", "1", "--seed", "0"]
     assert run(command) == 0
     text = capsys.readouterr().out
     assert run([*command, "--stop", "never there", f"--stop={text[8:12]}"]) == 0
     assert capsys.readouterr() == (text[:8] + "\n", "")
+    assert run([*command, f"--stop={text[8:12]}", "--min-tokens", "12"]) == 0
+    assert capsys.readouterr().out == text
+    assert run([*command, "--min-p", "1"]) == run([*command, "--temperature", "0"]) == 0
+    likeliest, greedy = capsys.readouterr().out.splitlines()
+    assert likeliest == greedy

@@ -1,48 +1,41 @@
 import { call, events } from "./api.js";
-import { byId, duration, element, numberIn, showFigures } from "./dom.js";
-import { dataUrls, Photos, thumbnail } from "./photos.js";
-import { Runner } from "./runner.js";
+import { byId, duration, numberIn, showFigures } from "./dom.js";
+import { ModelChoice } from "./models.js";
+import { dataUrls, Photos } from "./photos.js";
+import { CUT_OFF, Runner } from "./runner.js";
+import { Turns } from "./turns.js";
 
 const NO_FIGURES = { "First token": null, "Tokens a second": null, "Prompt tokens": null, "Reply tokens": null };
 
-/** `sight` is null for a model that reads only text. */
-export function startChat(model, sight, after) {
+export function startChat(after) {
   const form = byId("chat");
   const runner = new Runner(form, after);
-  const log = byId("turns");
+  const log = new Turns(byId("turns"));
   const draft = byId("message");
-  const photos = sight && new Photos(byId("attached"), sight);
+  const photos = new Photos(byId("attached"), runner);
+  const choice = new ModelChoice(form, ["text", "image"], (model) => photos.offer(model.image));
   let history = [];
 
-  function addTurn(role, text, files = []) {
-    const turn = element("article", { className: role, dir: "auto" });
-    if (files.length) turn.append(element("div", {}, ...files.map(thumbnail)));
-    if (text) turn.append(text);
-    turn.setAttribute("aria-label", role === "user" ? "You" : "The model");
-    log.append(turn);
-    log.scrollTop = log.scrollHeight;
-    return turn;
-  }
-
-  async function stream(turns, answer, signal) {
-    photos?.check(turns.flatMap((turn) => turn.files ?? []));
-    const messages = await Promise.all(turns.map(message));
+  /** Gives the reason why the reply ended. */
+  async function stream(turns, write, signal) {
+    const { id, image } = choice.model;
+    if (image) photos.check(turns.flatMap((turn) => turn.files ?? []));
+    // A model that cannot see may take over a chat that has photos.
+    const messages = await Promise.all(turns.map((turn) => message(image ? turn : { ...turn, files: [] })));
     const sent = performance.now();
     const figures = { ...NO_FIGURES };
     let first = null;
     let reason = null;
     showFigures(form, figures);
-    for await (const event of events(await call("v1/chat/completions", request(model, messages), signal))) {
-      const [choice] = event.choices;
-      reason ??= choice?.finish_reason;
-      if (choice?.delta.content) {
+    for await (const event of events(await call("v1/chat/completions", request(id, messages), signal))) {
+      const [{ delta = {}, finish_reason } = {}] = event.choices;
+      reason ??= finish_reason;
+      if (delta.reasoning || delta.content) {
         first ??= performance.now();
         figures["First token"] = duration(first - sent);
-        const following = log.scrollHeight - log.scrollTop - log.clientHeight < 40;
-        answer.append(choice.delta.content);
-        if (following) log.scrollTop = log.scrollHeight;
-        runner.say("Writing…");
+        runner.say(delta.content ? "Writing…" : "Thinking…");
       }
+      if (delta.content) write(delta.content);
       if (event.usage) {
         const { prompt_tokens, completion_tokens } = event.usage;
         const seconds = (performance.now() - sent) / 1000;
@@ -53,30 +46,41 @@ export function startChat(model, sight, after) {
       showFigures(form, figures);
     }
     if (!reason) throw new Error("The reply ended early.");
-    return reason === "length" ? "Cut off at the length limit" : "Done";
+    return reason;
   }
 
   async function send(signal) {
     const turns = history; // New chat replaces the array, and this turn must not enter the new one.
-    const asked = { role: "user", content: draft.value, files: photos?.files };
-    const question = addTurn("user", asked.content, asked.files);
-    const answer = addTurn("assistant", "");
+    await photos.read;
+    signal.throwIfAborted();
+    const asked = { role: "user", content: draft.value, files: photos.files };
+    const reply = { role: "assistant", content: "" };
+    const question = log.add("user", asked.content, asked.files);
+    const answer = log.add("assistant");
     draft.value = "";
-    photos?.set([]);
+    photos.set([]);
     runner.say("Waiting for the first token…");
-    log.setAttribute("aria-busy", true); // A screen reader then reads the reply whole.
+    log.busy = true;
     try {
-      return await stream([...turns, asked], answer, signal);
-    } finally {
-      log.setAttribute("aria-busy", false);
-      if (answer.textContent) {
-        turns.push(asked, { role: "assistant", content: answer.textContent });
+      const reason = await stream([...turns, asked], (more) => log.write(answer, (reply.content += more)), signal);
+      const flaw = reason === "length" ? CUT_OFF : reply.content.trim() ? null : "The reply was empty";
+      if (flaw) log.note(answer, flaw);
+      turns.push(asked, reply);
+      return flaw ?? "Done";
+    } catch (error) {
+      if (turns !== history) return "";
+      if (reply.content) {
+        log.note(answer, signal.aborted ? "Stopped" : "Cut off by an error");
+        turns.push(asked, reply);
       } else {
         question.remove();
         answer.remove();
         draft.value = [asked.content, draft.value].filter(Boolean).join("\n");
-        photos?.set([...asked.files, ...photos.files]);
+        photos.set([...asked.files, ...photos.files]);
       }
+      throw error;
+    } finally {
+      log.busy = false;
     }
   }
 
@@ -92,15 +96,18 @@ export function startChat(model, sight, after) {
     form.requestSubmit();
   });
   byId("clear").addEventListener("click", () => {
-    runner.stop();
     history = [];
-    log.replaceChildren();
-    runner.problem.textContent = "";
+    runner.stop();
+    log.clear();
+    draft.value = "";
+    photos.set([]);
+    runner.report(null);
     runner.say("");
+    showFigures(form, NO_FIGURES);
     draft.focus();
   });
-  form.hidden = false;
   showFigures(form, NO_FIGURES);
+  return (info) => choice.offer(info);
 }
 
 async function message({ role, content, files }) {

@@ -24,6 +24,18 @@ export const duration = (ms) => (ms < 9999.5 ? `${ms.toFixed(0)} ms` : `${(ms / 
 
 export const numberIn = (id) => (byId(id).value ? byId(id).valueAsNumber : undefined);
 
+export const given = (id) => byId(id).value.trim() || undefined;
+
+/** `options` are pairs of a name and a value. The choice stays if it is still among them. */
+export function offerOptions(select, options) {
+  const same = (option, index) => option.textContent === options[index][0] && option.value === options[index][1];
+  if (select.length === options.length && [...select.options].every(same)) return; // An open list stays open.
+  const chosen = select.length ? select.value : null;
+  select.replaceChildren(...options.map(([name, value]) => new Option(name, value, false, value === chosen)));
+}
+
+export const encoded = (samples) => btoa(String.fromCharCode(...new Uint8Array(samples.buffer)));
+
 export function decoded(base64) {
   const text = atob(base64);
   const bytes = new Uint8Array(text.length);
@@ -31,11 +43,19 @@ export function decoded(base64) {
   return bytes;
 }
 
+const unreadable = (file) => new Error(`${file.name} cannot be read. Choose it again.`);
+
+/** A chosen file is read from the disk at each use, and fails once it has been moved or changed. This copy lasts. */
+export async function inMemory(file) {
+  const bytes = await file.arrayBuffer().catch(() => Promise.reject(unreadable(file)));
+  return new File([bytes], file.name, { type: file.type });
+}
+
 export function dataUrl(file) {
   return new Promise((resolve, reject) => {
     const reader = new FileReader();
     reader.onload = () => resolve(reader.result);
-    reader.onerror = () => reject(new Error(`${file.name} cannot be read. Choose it again.`));
+    reader.onerror = () => reject(unreadable(file));
     reader.readAsDataURL(file);
   });
 }

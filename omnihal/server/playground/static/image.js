@@ -1,25 +1,39 @@
 import { call, events } from "./api.js";
 import { byId, decoded, download, duration, numberIn, showFigures } from "./dom.js";
+import { ModelChoice } from "./models.js";
 import { dataUrls, Photos } from "./photos.js";
 import { Runner } from "./runner.js";
 
 const NO_FIGURES = { Picture: null, "First preview": null, Size: null, Steps: null, Seed: null };
 const PREVIEWS = 3;
 
-export function startImage(abilities, after) {
+export function startImage(after) {
   const form = byId("image");
   const runner = new Runner(form, after);
-  const photos = new Photos(byId("to-edit"), abilities);
+  const photos = new Photos(byId("to-edit"), runner);
+  const choice = new ModelChoice(form, ["image"], ({ image }) => {
+    photos.offer(image);
+    offerDefaults(image.defaults);
+  });
   const [picture, progress, thought] = ["picture", "progress", "thought"].map(byId);
-  let result = null;
+  let result = null; // The last finished picture, with its figures and its thought.
 
-  function show(event, finished) {
-    const file = new File([decoded(event.b64_json)], `picture-${event.seed ?? "preview"}.png`, { type: "image/png" });
+  function show(file, alt) {
     URL.revokeObjectURL(picture.src);
-    Object.assign(picture, { src: URL.createObjectURL(file), alt: finished ? "The picture" : "A preview", hidden: false });
-    result = finished ? file : null;
-    byId("save").disabled = byId("edit-result").disabled = !finished;
+    Object.assign(picture, { alt, hidden: !file }, file && { src: URL.createObjectURL(file) });
+    byId("save").disabled = byId("edit-result").disabled = !file || file !== result?.file;
   }
+
+  /** After a drawing that was stopped or failed, too, since its preview would pass for a picture. */
+  function showResult() {
+    progress.value = 0;
+    show(result?.file, result ? "The picture" : "");
+    thought.textContent = result?.thought ?? "";
+    showFigures(form, result?.figures ?? NO_FIGURES);
+  }
+
+  /** On a phone, the form fills the screen above it. */
+  const reveal = () => byId("frame").scrollIntoView({ block: "nearest" });
 
   function report({ stage, step, steps, thought: text }) {
     thought.append(text);
@@ -30,12 +44,16 @@ export function startImage(abilities, after) {
 
   async function draw(signal) {
     runner.say("Waiting for the model…");
+    const model = choice.model.id;
+    await photos.read;
     photos.check(photos.files);
     const images = (await dataUrls(photos.files)).map((url) => ({ image_url: url }));
     const sent = performance.now();
-    const response = await call(`v1/images/${images.length ? "edits" : "generations"}`, request(images), signal);
+    const path = `v1/images/${images.length ? "edits" : "generations"}`;
+    const response = await call(path, { model, ...request(images) }, signal);
     const figures = { ...NO_FIGURES };
     thought.replaceChildren();
+    reveal();
     for await (const event of events(response)) {
       const kind = event.type.split(".")[1];
       const elapsed = duration(performance.now() - sent);
@@ -43,34 +61,43 @@ export function startImage(abilities, after) {
         report(event);
         figures.Steps = String(event.steps);
       } else {
-        show(event, kind === "completed");
+        const name = `picture-${event.seed ?? "preview"}.png`;
+        const file = new File([decoded(event.b64_json)], name, { type: "image/png" });
         figures.Size = event.size.replace("x", " × ");
-        if (result) Object.assign(figures, { Picture: elapsed, Seed: String(event.seed) });
-        else figures["First preview"] ??= elapsed;
+        if (kind === "completed" || !figures["First preview"]) picture.addEventListener("load", reveal, { once: true });
+        if (kind === "completed") {
+          Object.assign(figures, { Picture: elapsed, Seed: String(event.seed) });
+          result = { file, figures, thought: thought.textContent };
+          return "Done";
+        }
+        figures["First preview"] ??= elapsed;
+        show(file, "A preview");
       }
       showFigures(form, figures);
-      if (kind === "completed") return "Done";
     }
     throw new Error("The picture ended early.");
   }
 
   form.addEventListener("submit", (event) => {
     event.preventDefault();
-    runner.run((signal) => draw(signal).finally(() => (progress.value = 0)));
+    runner.run((signal) => draw(signal).finally(showResult));
   });
   form.addEventListener("keydown", (event) => {
     if (event.key === "Enter" && (event.ctrlKey || event.metaKey)) form.requestSubmit();
   });
-  byId("save").addEventListener("click", () => download(result, result.name));
+  byId("save").addEventListener("click", () => download(result.file, result.file.name));
   byId("edit-result").addEventListener("click", () => {
-    photos.set([result]);
+    photos.set([result.file]);
     byId("prompt").select();
   });
-  const { size, steps, cfg_scale } = abilities.defaults;
+  showFigures(form, NO_FIGURES);
+  return (info) => choice.offer(info);
+}
+
+function offerDefaults({ size, steps, cfg_scale }) {
   for (const [id, value] of Object.entries({ size: size?.join("x"), steps, guidance: cfg_scale })) {
     byId(id).placeholder = value ?? "Default";
   }
-  showFigures(form, NO_FIGURES);
 }
 
 function request(images) {

@@ -2,13 +2,27 @@ import { call, hasKey, setKey } from "./api.js";
 import { startChat } from "./chat.js";
 import { byId, element } from "./dom.js";
 import { startImage } from "./image.js";
+import { Runner } from "./runner.js";
 import { startSpeech } from "./speech.js";
 import { startTabs } from "./tabs.js";
+import { startTalk } from "./talk.js";
+import { startTranscribe } from "./transcribe.js";
 
 const RETRY_MS = 1000;
-let started = false;
+const WATCH_MS = 3000;
 
-const readInfo = async () => (await call("playground/info")).json();
+// Each takes the server's description, shows what it offers, and says whether its tab has a model.
+const offers = {
+  talk: startTalk(refresh),
+  speech: startSpeech(refresh),
+  image: startImage(refresh),
+  chat: startChat(refresh),
+  transcribe: startTranscribe(refresh),
+};
+const showTabs = startTabs();
+let shown = null;
+let timer = null;
+let newest = 0;
 
 function show(view) {
   for (const id of ["waiting", "unlock", "workspace"]) byId(id).hidden = id !== view;
@@ -22,7 +36,10 @@ function askForKey() {
 
 function showEngine(info) {
   const device = info.hardware ? `${info.device} · ${info.hardware}` : info.device;
-  const facts = [info.model, device, info.dtype].map((fact) => element("li", {}, fact));
+  const facts = [
+    ...info.models.map(({ id }) => element("li", { className: "model" }, id)),
+    ...[device, info.dtype].map((fact) => element("li", {}, fact)),
+  ];
   if (info.simulated) facts.push(element("li", { className: "warning" }, "simulated"));
   byId("facts").replaceChildren(...facts);
   byId("simulated").hidden = !info.simulated;
@@ -36,42 +53,48 @@ function showEngine(info) {
   byId("kernels").replaceChildren(...rows.map((row) => element("tr", {}, ...cells(row))));
 }
 
-function afterRequest(error) {
-  if (error?.status === 401) askForKey();
-  // A failure here leaves the last table in place; the next request reports it.
-  else if (!error) readInfo().then(showEngine, () => {});
+/** What is on the page stays there while the server is away. */
+function showAbsence(error) {
+  const message = error.status === 503 ? `Waiting: ${error.message}` : `${error.message} Trying again…`;
+  const place = byId(shown ? "away" : "waiting");
+  if (place.textContent !== message) place.textContent = message;
+  show(shown ? "workspace" : "waiting");
+  byId("away").hidden = !shown;
 }
 
-function start({ model, speech, image }) {
-  if (speech) startSpeech(speech, afterRequest);
-  else startChat(model, image, afterRequest);
-  if (!image) return;
-  startImage(image, afterRequest);
-  startTabs();
-}
-
-async function connect() {
-  let info;
-  try {
-    info = await readInfo();
-  } catch (error) {
-    if (error.status === 401) return askForKey();
-    const message = error.status === 503 ? `Waiting: ${error.message}` : `${error.message} Trying again…`;
-    if (byId("waiting").textContent !== message) byId("waiting").textContent = message;
-    show("waiting");
-    return setTimeout(connect, RETRY_MS);
-  }
+function showServer(text) {
   const unlocked = !byId("unlock").hidden;
-  showEngine(info);
+  byId("key-problem").textContent = "";
+  byId("away").hidden = true;
   show("workspace");
-  if (!started) start(info);
-  started = true;
-  if (unlocked) document.querySelector("#workspace form:not([hidden]) textarea").focus();
+  if (text !== shown) {
+    const info = JSON.parse((shown = text));
+    showEngine(info);
+    showTabs(Object.keys(offers).filter((id) => offers[id](info)));
+  }
+  if (unlocked) document.querySelector("#workspace form:not([hidden]) :is(textarea, .primary)")?.focus();
+}
+
+/** Follows the server, which may restart with other models or another key. `failure` is a request's. */
+async function refresh(failure) {
+  clearTimeout(timer);
+  const turn = ++newest;
+  const reply = await call("playground/info").then((response) => response.text()).catch((error) => error);
+  if (turn !== newest) return;
+  if (reply.status === 401) return askForKey();
+  if (reply instanceof Error) showAbsence(reply);
+  else {
+    showServer(reply);
+    if (!failure) Runner.serverIsBack();
+  }
+  timer = setTimeout(() => document.hidden || refresh(), reply instanceof Error ? RETRY_MS : WATCH_MS);
 }
 
 byId("unlock").addEventListener("submit", (event) => {
   event.preventDefault();
   setKey(byId("key").value.trim());
-  connect();
+  refresh();
 });
-connect();
+byId("key").addEventListener("input", () => (byId("key-problem").textContent = ""));
+document.addEventListener("visibilitychange", () => document.hidden || !byId("unlock").hidden || refresh());
+refresh();

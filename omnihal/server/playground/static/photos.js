@@ -1,25 +1,43 @@
-import { dataUrl, element } from "./dom.js";
+import { dataUrl, element, inMemory } from "./dom.js";
 
 /** The photos that a form will send, as thumbnails that can be removed. `tray` holds a button, a file input and a list. */
 export class Photos {
   #list;
   #limits;
+  #runner;
   files = [];
+  /** Settles when all that were chosen are in `files`. */
+  read = Promise.resolve();
 
-  constructor(tray, limits) {
+  constructor(tray, runner) {
     const input = tray.querySelector("input");
     this.#list = tray.querySelector("ul");
-    this.#limits = limits;
+    this.#runner = runner;
     tray.querySelector("button").addEventListener("click", () => input.click());
     input.addEventListener("change", () => {
-      this.set([...this.files, ...input.files]);
+      this.#add([...input.files]);
       input.value = "";
     });
     tray.closest("form").addEventListener("paste", (event) => {
       const pasted = [...event.clipboardData.files].filter((file) => file.type.startsWith("image/"));
-      if (pasted.length) this.set([...this.files, ...pasted]);
+      if (pasted.length && this.#limits) this.#add(pasted);
     });
-    tray.hidden = false;
+  }
+
+  /** `limits` is null for a model that cannot see. */
+  offer(limits) {
+    this.#limits = limits;
+    this.#list.parentElement.hidden = !limits;
+    if (!limits) this.set([]);
+  }
+
+  #add(chosen) {
+    const copy = async () => {
+      this.check([...this.files, ...chosen]);
+      const copies = await Promise.all(chosen.map(inMemory));
+      this.set([...this.files, ...copies]);
+    };
+    this.read = this.read.then(copy).catch((error) => this.#runner.report(error));
   }
 
   set(files) {
@@ -28,6 +46,7 @@ export class Photos {
       const remove = element("button", { type: "button", ariaLabel: `Remove ${file.name}` }, "×");
       remove.addEventListener("click", () => {
         this.set(this.files.filter((_, other) => other !== index));
+        this.#runner.report(null);
         this.#list.parentElement.querySelector(":scope > button").focus();
       });
       return element("li", {}, thumbnail(file), remove);

@@ -47,11 +47,18 @@ export class Player {
   /** Waits until all has been played. */
   drain(signal) {
     return new Promise((resolve, reject) => {
-      signal.throwIfAborted();
-      signal.addEventListener("abort", () => reject(signal.reason));
+      signal?.throwIfAborted();
+      signal?.addEventListener("abort", () => reject(signal.reason));
       this.#drained = resolve;
       if (!this.#sources.size) resolve();
     });
+  }
+
+  /** Falls silent at once, and counts anew. */
+  clear() {
+    for (const source of this.#sources) source.stop();
+    this.#sources.clear();
+    this.#end = this.#length = this.gaps = 0;
   }
 
   close() {

@@ -6,6 +6,8 @@ const BAR = 4; // CSS pixels from one bar to the next.
 export class Recording {
   pieces = [];
   length = 0;
+  /** Why it lacks its end, or null once it is whole. */
+  flaw = "The audio is not complete";
   #peaks = [];
 
   constructor(sampleRate) {

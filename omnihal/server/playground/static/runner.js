@@ -1,7 +1,19 @@
 // What the forms share: one request at a time, Stop, a status and a problem.
 
+export const CUT_OFF = "Cut off at the length limit";
+
+const ABOUT_THE_SERVER = [0, 401, 503];
+const LEAST_BUSY_SECONDS = 5;
+
 export class Runner {
+  static #all = [];
   #controller = null;
+  #failure = null;
+
+  /** Takes down each problem that only said that the server was away, or wanted a key. */
+  static serverIsBack() {
+    for (const runner of Runner.#all) if (ABOUT_THE_SERVER.includes(runner.#failure?.status)) runner.report(null);
+  }
 
   /** `after` hears of each end, with the error if there was one. */
   constructor(form, after) {
@@ -11,6 +23,8 @@ export class Runner {
     this.status = form.querySelector("[role=status]");
     this.problem = form.querySelector("[role=alert]");
     this.stopButton.addEventListener("click", () => this.stop());
+    form.addEventListener("input", () => this.report(null)); // The problem was with what the form held before.
+    Runner.#all.push(this);
     document.addEventListener("keydown", (event) => {
       if (event.key === "Escape" && !event.isComposing && !form.hidden) this.stop();
     });
@@ -18,6 +32,15 @@ export class Runner {
 
   say(status) {
     if (this.status.textContent !== status) this.status.textContent = status;
+  }
+
+  /** Shows an error, or with null takes the last one down. */
+  report(failure) {
+    this.#failure = failure;
+    this.problem.textContent = failure?.message ?? "";
+    if (failure?.status !== 429) return;
+    const seconds = Math.max(failure.seconds, LEAST_BUSY_SECONDS);
+    setTimeout(() => this.#failure === failure && this.report(null), seconds * 1000);
   }
 
   stop() {
@@ -29,7 +52,7 @@ export class Runner {
     if (this.#controller) return;
     this.#controller = new AbortController();
     const { signal } = this.#controller;
-    this.problem.textContent = "";
+    this.report(null);
     this.#setBusy(true);
     let failure = null;
     try {
@@ -37,7 +60,7 @@ export class Runner {
     } catch (error) {
       failure = signal.aborted ? null : error;
       this.say(failure ? "" : "Stopped");
-      this.problem.textContent = failure?.message ?? "";
+      this.report(failure);
     }
     this.#controller.abort();
     this.#controller = null;

@@ -1,15 +1,22 @@
 import { call, events } from "./api.js";
-import { byId, dataUrl, decoded, download, duration, showFigures } from "./dom.js";
+import { byId, decoded, download, duration, given, offerOptions, showFigures } from "./dom.js";
+import { ModelChoice } from "./models.js";
 import { Player } from "./player.js";
 import { Recording } from "./recording.js";
-import { Runner } from "./runner.js";
+import { CUT_OFF, Runner } from "./runner.js";
+import { Voices } from "./voices.js";
 
 const NO_FIGURES = { "First audio": null, Length: null, "Times real time": null, "Gaps in playback": null };
 
-export function startSpeech(abilities, after) {
+export function startSpeech(after) {
   const form = byId("speech");
   const runner = new Runner(form, after);
-  let recording = new Recording(abilities.sample_rate);
+  const voices = new Voices(runner);
+  const choice = new ModelChoice(form, ["speech"], ({ speech }) => {
+    voices.offer(speech);
+    offerFields(speech);
+  });
+  let recording = new Recording(1);
   let player = null;
 
   function draw() {
@@ -21,9 +28,9 @@ export function startSpeech(abilities, after) {
     if (player) requestAnimationFrame(animate);
   }
 
-  function play(feed) {
+  function play(sampleRate, feed) {
     runner.run(async (signal) => {
-      player = new Player(abilities.sample_rate);
+      player = new Player(sampleRate);
       byId("replay").disabled = true;
       animate();
       try {
@@ -34,23 +41,27 @@ export function startSpeech(abilities, after) {
         player.close();
         player = null;
         byId("replay").disabled = byId("download").disabled = !recording.length;
+        byId("audio-flaw").textContent = recording.length ? recording.flaw : "";
       }
     });
   }
 
   async function speak(signal) {
     runner.say("Waiting for audio…");
-    const body = await request(abilities);
+    const { id, speech } = choice.model;
+    const body = { model: id, ...request(), ...(await voices.fields()) };
     const sent = performance.now();
     const response = await call("v1/audio/speech", body, signal);
-    recording = new Recording(abilities.sample_rate);
+    recording = new Recording(speech.sample_rate);
+    byId("audio-flaw").textContent = "";
     byId("download").disabled = true;
     showFigures(form, NO_FIGURES);
     let first = null;
     for await (const event of events(response)) {
       if (event.type === "speech.audio.done") {
         byId("download").disabled = !recording.length;
-        return event.finish_reason === "length" ? "Cut off at the length limit" : "Done";
+        recording.flaw = event.finish_reason === "length" ? CUT_OFF : null;
+        return recording.flaw ?? "Done";
       }
       const samples = new Int16Array(decoded(event.audio).buffer);
       if (!samples.length) continue;
@@ -71,69 +82,48 @@ export function startSpeech(abilities, after) {
 
   form.addEventListener("submit", (event) => {
     event.preventDefault();
-    play(speak);
+    play(choice.model.speech.sample_rate, speak);
   });
   form.addEventListener("keydown", (event) => {
     if (event.key === "Enter" && (event.ctrlKey || event.metaKey)) form.requestSubmit();
   });
   byId("replay").addEventListener("click", () => {
-    play(() => {
+    play(recording.sampleRate, () => {
       runner.say("Playing…");
       for (const samples of recording.pieces) player.add(samples);
-      return "Done";
+      return recording.flaw ?? "Done";
     });
     runner.stopButton.focus();
   });
-  byId("download").addEventListener("click", () => download(recording.wav(), "speech.wav"));
+  byId("download").addEventListener("click", () => {
+    download(recording.wav(), recording.flaw ? "speech-unfinished.wav" : "speech.wav");
+  });
   byId("speed").addEventListener("input", ({ target }) => {
     byId("speed-shown").textContent = `${target.valueAsNumber.toFixed(2)}×`;
   });
   new ResizeObserver(draw).observe(byId("waveform"));
   matchMedia("(prefers-color-scheme: dark)").addEventListener("change", draw);
-  offerFields(abilities);
-  form.hidden = false;
   showFigures(form, NO_FIGURES);
+  return (info) => choice.offer(info);
 }
 
-function offerFields({ task, voices, languages, takes_instructions }) {
-  const voice = byId("voice");
-  voice.append(...voices.map((name) => new Option(name, name)));
-  if (task === "base") voice.append(new Option("From a clip", ""));
-  voice.closest("label").hidden = !voices.length;
+function offerFields({ task, languages, takes_instructions }) {
   const others = languages.filter((name) => name.toLowerCase() !== "auto");
   const titled = (name) => name[0].toUpperCase() + name.slice(1);
-  byId("language").append(new Option("Automatic", ""), ...others.map((name) => new Option(titled(name), name)));
-  byId("instructions").closest("label").hidden = !takes_instructions;
-  if (task === "voice_design") {
-    byId("instructions-name").textContent = "Describe the voice";
-    byId("instructions").required = true;
-  }
-
-  function offerClip() {
-    byId("clip").required = task === "base" && !voice.value;
-    byId("reference").hidden = !byId("clip").required;
-  }
-
-  voice.addEventListener("change", offerClip);
-  offerClip();
+  offerOptions(byId("language"), [["Automatic", ""], ...others.map((name) => [titled(name), name])]);
+  const instructions = byId("instructions");
+  instructions.closest("label").hidden = instructions.disabled = !takes_instructions;
+  instructions.required = task === "voice_design";
+  byId("instructions-name").textContent = instructions.required ? "Describe the voice" : "Instructions (optional)";
 }
 
-async function request({ max_clip_bytes }) {
-  const given = (id) => byId(id).value.trim() || undefined;
-  const body = {
+function request() {
+  return {
     input: byId("text").value,
-    voice: given("voice"),
     language: given("language"),
-    instructions: given("instructions"),
+    instructions: byId("instructions").disabled ? undefined : given("instructions"),
     speed: byId("speed").valueAsNumber,
     response_format: "pcm",
     stream_format: "sse",
   };
-  if (!byId("clip").required) return body;
-  const [clip] = byId("clip").files;
-  if (clip.size > max_clip_bytes) {
-    throw new Error(`The clip is larger than ${Math.floor(max_clip_bytes / 2 ** 20)} MiB. Choose a shorter one.`);
-  }
-  const transcript = given("transcript");
-  return { ...body, ref_audio: await dataUrl(clip), ref_text: transcript, x_vector_only_mode: !transcript };
 }

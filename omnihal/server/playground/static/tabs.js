@@ -1,29 +1,34 @@
 import { byId, showFigures } from "./dom.js";
 
-/** For a model that both draws and chats. Each tab shows the form that it controls. */
+/** Each tab shows the form that it controls. Gives a function that takes the ids of the forms on offer. */
 export function startTabs() {
-  const tabs = [...byId("tabs").children];
+  const all = [...byId("tabs").children];
+  const formOf = (tab) => byId(tab.getAttribute("aria-controls"));
+  let tabs = [];
+  let current = null;
 
   function select(chosen) {
-    for (const tab of tabs) {
+    current = chosen;
+    for (const tab of all) {
       Object.assign(tab, { ariaSelected: tab === chosen, tabIndex: tab === chosen ? 0 : -1 });
-      const form = byId(tab.getAttribute("aria-controls"));
-      form.hidden = tab !== chosen;
-      form.role = "tabpanel";
-      showFigures(form);
+      Object.assign(formOf(tab), { hidden: tab !== chosen, role: tabs.length > 1 ? "tabpanel" : null });
+      showFigures(formOf(tab));
     }
   }
 
-  tabs.forEach((tab, index) => {
+  for (const tab of all) {
     tab.addEventListener("click", () => select(tab));
     tab.addEventListener("keydown", (event) => {
       const step = { ArrowLeft: -1, ArrowRight: 1 }[event.key];
       if (!step) return;
-      const next = tabs.at((index + step) % tabs.length);
-      select(next);
-      next.focus();
+      select(tabs.at((tabs.indexOf(tab) + step) % tabs.length));
+      current.focus();
     });
-  });
-  select(tabs[0]);
-  byId("tabs").hidden = false;
+  }
+  return (ids) => {
+    tabs = all.filter((tab) => ids.includes(formOf(tab).id));
+    for (const tab of all) tab.hidden = !tabs.includes(tab);
+    byId("tabs").hidden = tabs.length < 2;
+    select(tabs.includes(current) ? current : tabs[0]);
+  };
 }

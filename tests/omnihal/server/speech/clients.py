@@ -23,7 +23,7 @@ def fields(case):
     inputs = dict(case["inputs"])
     if "ref_audio" in inputs:
         inputs["ref_audio"] = data_url(FOLDER / inputs["ref_audio"])
-    return {"input": inputs.pop("text"), **inputs, **case["generation"]}
+    return {"input": inputs.pop("text"), **inputs, **case["generation"], "min_frames": 2}
 
 
 def speak(server, headers=None, **body):

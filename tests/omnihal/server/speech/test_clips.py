@@ -160,6 +160,20 @@ def test_two_names_for_one_thing_act_alike(server, one, other):
     assert clip(server, **{"voice": "aiden"} | one) != clip(server, voice="aiden")
 
 
+def test_a_seed_of_minus_one_is_random(server):
+    assert clip(server, seed=-1) != clip(server, seed=-1)
+
+
+@pytest.mark.parametrize("name", ["min_frames", "min_new_tokens", "min_tokens"])
+def test_speech_reads_all_of_its_text_unless_a_least_length_is_given(base_server, name):
+    def frames(**more):
+        voice = {"ref_audio": data_url(SHORT_CLIP), "x_vector_only_mode": True, "seed": 4, "max_frames": 12}
+        return int(speak(base_server, input=text, **voice, **more).headers["x-completion-tokens"])
+
+    text = "The doctor rang this morning, and she said take the pills."
+    assert frames(**{name: 2}) < frames() == 12
+
+
 def test_neutral_and_unknown_fields_change_nothing(server):
     neutral = {
         "voice": "default",
@@ -251,17 +265,18 @@ def test_what_cannot_be_honoured_is_refused_by_name(server, body, status, param)
         ({"ref_audio": "data:;base64,AAAA", "ref_text": "Hi."}, "not audio", "ref_audio"),
         ({"ref_audio": str(SHORT_CLIP), "ref_text": "Hi."}, "--allowed-local-media-path", "ref_audio"),
         ({"speaker_embedding": [0.5] * 7}, "48 numbers", "speaker_embedding"),
-        (
-            {"speaker_embedding": [0.5] * 48, "instructions": "Whisper."},
-            "takes no instructions",
-            "instructions",
-        ),
-        ({"speaker_embedding": [0.5] * 48, "input": "\ud800"}, "Unicode", "input"),
+        ({"speaker_embedding": [0.5] * 48, "input": "\ud800"}, "not valid JSON", None),
     ],
 )
 def test_a_bad_clone_names_its_cause(base_server, body, cause, param):
     error = refusal(speak(base_server, **body))
     assert cause in error["message"] and error["param"] == param
+
+
+def test_instructions_are_left_out_where_the_checkpoint_takes_none(base_server):
+    voice = {"speaker_embedding": [0.5] * 48}
+    assert clip(base_server, **voice, instructions="Whisper.") == clip(base_server, **voice)
+    assert "instructions are left out" in base_server.log()
 
 
 def test_the_next_request_is_served_after_those(base_server):

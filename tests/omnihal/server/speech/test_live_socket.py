@@ -67,6 +67,7 @@ def test_a_bad_message_gets_an_error_and_the_socket_lives_on(client):
         ('{"type": "input.audio"}', "unknown type"),
         ('{"type": "input.text", "text": 7}', "must be a string"),
         ('{"type": "input.text", "text": "Hi.", "voice": "ryan"}', "send it in session.config"),
+        ('{"type": "input.text", "text": "Hi.", "speaker": "ryan"}', "send it in session.config"),
         (json.dumps({"type": "input.text", "text": "a" * 131_072}), "in pieces"),
         ('{"type": "session.config", "word_timestamps": true}', "word_timestamps"),
         ('{"type": "session.config", "voice": "ryna"}', "unknown voice"),

@@ -2,7 +2,6 @@
 
 import io
 import json
-import os
 import re
 import subprocess
 import sys
@@ -13,6 +12,7 @@ from pathlib import Path
 
 import pytest
 
+from tests.servers import environment_with
 from tests.speech_cases import CASES, CUSTOM_VOICE, TOLERANCES, golden, options
 
 pytest.importorskip("fastapi")
@@ -25,7 +25,7 @@ def url(target):
     flags = ["--simulate-options", simulate] if isinstance(simulate, str) else ["--simulate"] * simulate
     flags += ["--device", target["device"], "--dtype", "float32", "--max-batch", "1", "--max-context", "64"]
     command = [sys.executable, "-m", "omnihal", "serve", str(CUSTOM_VOICE), "--port", "0", *flags]
-    root, environment = Path(__file__).parents[4], os.environ | {"OMNIHAL_API_KEY": ""}
+    root, environment = Path(__file__).parents[4], environment_with(None)
     with subprocess.Popen(command, cwd=root, env=environment, stderr=subprocess.PIPE, text=True) as server:
         try:
             log = ""

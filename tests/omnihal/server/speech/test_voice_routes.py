@@ -67,15 +67,12 @@ def test_a_name_that_is_used_again_speaks_in_the_new_voice(server):
     assert clip(server, voice="ada") == short
 
 
-def test_openais_names_spread_over_saved_voices_unless_one_has_that_name(server):
+@pytest.mark.parametrize("name", ["alloy", "Nova", "default"])
+def test_no_upload_chooses_how_a_stock_name_sounds(server, name):
     upload(server, "ada")
-    upload(server, "bo", LONG_CLIP)
-    ada, bo = clip(server, voice="ada"), clip(server, voice="bo")
-    heard = {alias: clip(server, voice=alias) for alias in ("alloy", "ash", "coral", "echo")}
-    assert set(heard.values()) == {ada, bo}
-    other = SHORT_CLIP if heard["alloy"] == bo else LONG_CLIP
-    upload(server, "Alloy", other)
-    assert clip(server, voice="alloy") != heard["alloy"]
+    assert "--voice-alias" in refusal(upload(server, name))["message"]
+    error = refusal(speak(server, voice=name))
+    assert error["param"] == "voice" and f"--voice-alias {name.lower()}=" in error["message"]
 
 
 @pytest.mark.parametrize("name", ["../x", "a/b c", "100%25?#", "声音 <b>", "/etc/x"])

@@ -1,1 +1,0 @@
-"""Feeds each limit in docs/limits.md an input past it, under caps on memory and time."""

@@ -1,1 +1,0 @@
-"""Shows that the tests of known faults bite: each fix is taken out of a copy, and its test must fail."""

@@ -1,0 +1,1 @@
+"""Kernels that several devices share. The Triton ones are in `platforms/triton/`."""

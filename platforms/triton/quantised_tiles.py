@@ -1,0 +1,62 @@
+"""Which kernel serves a quantised product, and with which tile. All that there is to tune is here.
+
+The figures follow from an H100's bandwidth, registers and instruction rates. None has been timed.
+"""
+
+import functools
+import math
+from typing import NamedTuple
+
+from omnihal.platforms.triton.launch import blocks, clamp, power_of_two
+
+CHUNK = {"fp8": 16, "int8": 16, "int4": 32}
+"""The weights in 16 bytes, which one thread loads at once. They share a scale."""
+MATVEC_TOKENS = 2
+SMALL_MATVEC_TOKENS, SMALL_WEIGHTS = 4, 8 << 20
+"""A small weight waits on latency, so one launch beats three up to more tokens."""
+TILED_TOKENS = 256
+"""With more, unpacking the weight once for the vendor's product beats unpacking it for each tile."""
+SCALED_TOKENS = 128
+"""From this bucket on arithmetic is the limit, which FP8 activations halve."""
+MOST_UNPACKED = 1 << 26
+"""Weights that are held in the activations' dtype at a time."""
+PREFETCH_BYTES = 512
+"""Of each row of a tile, asked for while earlier kernels run. The programs that fit make that about 8 MB."""
+_PROGRAMS = 2 * 132
+
+
+class VectorTile(NamedTuple):
+    rows: int
+    threads: int
+    """Each holds a chunk of every row. A row takes as many such pieces as it needs."""
+
+
+class MatrixTile(NamedTuple):
+    rows: int
+    tokens: int
+    depth: int
+    splits: int
+    """Programs that share a row's inputs, where the rows alone cannot fill the chip."""
+    stages: int
+    warps: int
+
+
+@functools.cache
+def vector_tile(outputs: int, chunks: int, warp_size: int) -> VectorTile:
+    """Eight rows share the work on the input, and take 32 registers. Few threads of a piece may be idle."""
+    if outputs <= 1024:  # Too few programs to hide one another's waits, so a row is one piece if it can be.
+        return VectorTile(4, clamp(power_of_two(chunks), warp_size, 256))
+    sizes = [size for size in (128, 64, 32) if size >= warp_size]
+    threads = min(sizes, key=lambda size: blocks(chunks, size) * (size + 8))
+    return VectorTile(8 if outputs > 2048 else 4, threads)
+
+
+@functools.cache
+def matrix_tile(tokens: int, outputs: int, inputs: int, most_depth: int, memory: int) -> MatrixTile:
+    """The weight is the left operand, which Hopper reads from registers, 64 rows to four warps."""
+    height = clamp(tokens, 16, 128)
+    rows, depth = 128 if height > 32 else 64, math.gcd(most_depth, 128 if height <= 64 else 64)
+    wanted = _PROGRAMS // (blocks(outputs, rows) * blocks(tokens, height))
+    splits = max(count for count in range(1, clamp(wanted, 1, 8) + 1) if inputs // depth % count == 0)
+    stages = clamp(memory // 2 // (depth * (rows + 2 * height)), 2, 4)
+    return MatrixTile(rows, height, depth, splits, stages, rows // 16)

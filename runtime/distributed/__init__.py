@@ -1,0 +1,1 @@
+"""Several ranks of one model: their groups, the lockstep between them, and the watchdog."""

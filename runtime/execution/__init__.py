@@ -1,0 +1,1 @@
+"""How device work is launched: graphs, staging buffers and step inputs."""

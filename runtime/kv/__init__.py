@@ -1,0 +1,1 @@
+"""The KV cache: its pages, the prefix cache, and each running sequence's slot."""

@@ -1,0 +1,1 @@
+"""What models are built from: the stage protocols, linear layers and the sampler."""

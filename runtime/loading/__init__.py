@@ -1,0 +1,1 @@
+"""From files to tensors: checkpoints, the hub, weights, shards and adapters."""

@@ -1,0 +1,1 @@
+"""One output after another: the scheduler, prefill and decode, extra outputs and grammars."""

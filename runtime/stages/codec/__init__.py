@@ -1,0 +1,1 @@
+"""Frames to audio, chunk by chunk, with state for each stream."""

@@ -1,0 +1,1 @@
+"""Denoising a sample over the KV pages of its prompts."""
