@@ -81,7 +81,8 @@ def _identity(plan: "Plan") -> object:
     folder, settings = plan.checkpoint.folder, plan.settings
     name = str(folder.resolve()) if folder else plan.checkpoint.name
     overrides = settings.tokenizer, settings.chat_template, settings.override_generation_config
-    return name, settings.random_weights, settings.lora, settings.lora_scale, *overrides
+    weights = settings.random_weights, settings.lora, settings.lora_scale
+    return name, *weights, settings.quantize, settings.kv_dtype, *overrides
 
 
 def _say(message: str) -> None:

@@ -192,6 +192,14 @@ def test_it_writes_over_nothing_else(batch, done, capsys, other):
     assert ("another run" if other == "run" else "choose another name") in capsys.readouterr().err
 
 
+@pytest.mark.parametrize("flags", [["--quantize", "int8"], ["--kv-dtype", "fp8"]])
+def test_a_quantised_model_is_another_model(batch, done, capsys, flags):
+    batch.output.write_bytes(before := done.output.read_bytes().splitlines(keepends=True)[0])
+    assert batch.run(model=[*TEXT, *flags]) == 2
+    assert batch.output.read_bytes() == before
+    assert "choose another name" in capsys.readouterr().err
+
+
 def test_a_terminal_shows_the_count(batch, monkeypatch):
     class Terminal(io.StringIO):
         def isatty(self):
