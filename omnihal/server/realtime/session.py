@@ -131,6 +131,8 @@ class Session:
             listener.configure(
                 self._server.find("transcription", name, TRANSCRIBERS) if name else listener.service, given
             )
+        if roles.main is not self._roles.main:
+            self._model = session.model or roles.main.model_name
         self._config, self._roles = config, roles
         await self._outbox.send("session.updated", session=self._resource())
 

@@ -9,6 +9,7 @@ pytest.importorskip("fastapi")
 pytest.importorskip("av")
 pytest.importorskip("openai")
 
+from openai import OpenAI
 from websockets.exceptions import InvalidStatus
 
 from tests.omnihal.server.realtime.clients import audio, receive, said, until
@@ -21,7 +22,8 @@ from tests.omnihal.server.speech.clients import (
     clip,
     fields,
 )
-from tests.speech_cases import ALL_CASES
+from tests.servers import hosted
+from tests.speech_cases import ALL_CASES, CUSTOM_VOICE, FOLDER
 
 FERRY = ALL_CASES["cv_english_eos"]
 
@@ -37,6 +39,18 @@ def connection(custom_voice_server):
         assert receive(connection).type == "session.created"
         yield connection
     custom_voice_server.wait_idle()
+
+
+def test_a_session_is_named_after_the_model_that_it_has_changed_to(tmp_path):
+    names = {str(CUSTOM_VOICE): "first", str(FOLDER / "checkpoints" / "voice-design"): "second"}
+    own = {model: {"served_model_name": name, "max_context": 64} for model, name in names.items()}
+    with hosted(list(names), tmp_path, {"max_context": None}, model_settings=own) as server:
+        client = OpenAI(api_key="k", websocket_base_url=f"{server.ws_url}/v1")
+        with client.realtime.connect(model="first") as connection:
+            assert receive(connection).session.model == "first"
+            for asked, named in [("second", "second"), ("gpt-realtime", "second"), ("first", "first")]:
+                connection.session.update(session={"type": "realtime", "model": asked})
+                assert receive(connection).session.model == named
 
 
 def test_a_response_reads_the_items_since_the_last_one(connection):
