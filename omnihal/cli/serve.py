@@ -77,7 +77,9 @@ def _serve(models: list[str], settings: dict[str, Any], options: ServerOptions, 
 
     heap.bound_free_memory()
     parsed = Settings.parse(**settings)
+    listings = None
     if parsed.launched:  # Only rank 0 goes on to listen.
-        make_listings(models, parsed, options)[0].plan.lead()
+        listings = make_listings(models, parsed, options)
+        listings[0].plan.lead()
     with hosting.listen(host, port) as listener:
-        hosting.host(Server(make_listings(models, parsed, options), options), listener)
+        hosting.host(Server(listings or make_listings(models, parsed, options), options), listener)

@@ -5,16 +5,16 @@ import types
 from collections import deque
 from collections.abc import Coroutine, Generator, Iterable, Mapping, Set
 from queue import SimpleQueue
-from typing import Any
-
-from rich.console import Console
-from rich.progress import MofNCompleteColumn, Progress
+from typing import TYPE_CHECKING, Any
 
 from omnihal.models.protocols.text import Prompt, TextOptions
 from omnihal.runtime.errors import InvalidRequest
 from omnihal.runtime.worker.caller import Caller, complete
 from omnihal.text.results import Text
 from omnihal.text.writer import Writer, Writing
+
+if TYPE_CHECKING:
+    from rich.progress import Progress
 
 
 class _Turn(Caller):
@@ -77,7 +77,10 @@ def _listed(prompts: Iterable[Prompt]) -> list[Prompt]:
     return list(prompts)
 
 
-def _progress() -> Progress:
+def _progress() -> "Progress":
+    from rich.console import Console
+    from rich.progress import MofNCompleteColumn, Progress
+
     return Progress(
         *Progress.get_default_columns(),
         MofNCompleteColumn(),

@@ -74,7 +74,9 @@ class Constraint:
                 raise grammar_failed(error) from None
             if self._matcher.exhausted:
                 return True
-        if self.applies_to(self._outputs) and self._outputs < self._request.max_outputs:
+        # A mask that stays the same array is not uploaded again.
+        changes = self._matcher or self._run_lengths or self._outputs in (1, self._request.min_outputs)
+        if changes and self.applies_to(self._outputs) and self._outputs < self._request.max_outputs:
             self.mask = self._next_mask()
         return False
 
