@@ -124,3 +124,9 @@ class Rotary:
         if self._gain != 1:
             cos, sin = cos * self._gain, sin * self._gain
         return Rope(cos, sin, self.slices)
+
+
+def no_rotation(tokens: int, head_dim: int, device: torch.device) -> Rope:
+    """By no angle, for the fused attention kernels of a model that marks its positions in another way."""
+    sin = torch.zeros(tokens, head_dim // 2, dtype=torch.float32, device=device)
+    return Rope(torch.ones_like(sin), sin, (head_dim,))

@@ -19,6 +19,7 @@ from omnihal.platforms.ops.op import Op
 from omnihal.platforms.ops.random_tensors import RandomTensors
 from omnihal.platforms.ops.selection import Selector, dtype_name
 from omnihal.platforms.ops.table import OpTable
+from omnihal.platforms.ops.verify import cause
 from omnihal.platforms.registry import open_platform
 
 
@@ -35,9 +36,8 @@ def compare_with_the_cpu(platform: Platform) -> None:
                     except torch.OutOfMemoryError:
                         raise
                     except Exception as error:
-                        cause = error if isinstance(error, Disagreement) else describe(error)
                         subject = f"{op.name} in {dtype_name(dtype)}"
-                        raise Disagreement(f"{subject} does not match the CPU's: {cause}") from error
+                        raise Disagreement(f"{subject} does not match the CPU's: {cause(error)}") from error
 
 
 def _compare_copies(platform: Platform) -> None:

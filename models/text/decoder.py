@@ -104,9 +104,10 @@ class TextDecoder:
             routed=any(layer.experts for layer in self.stack.layers),
         )
 
-    def _load_tables(
-        self, config: TextConfig, weights: Weights, embeds: bool = True, heads: bool = True
-    ) -> None:
+    def _load_tables(self, config: TextConfig, weights: Weights) -> None:
+        self._take_tables(config, weights, embeds=True, heads=True)
+
+    def _take_tables(self, config: TextConfig, weights: Weights, embeds: bool, heads: bool) -> None:
         size = (config.vocabulary, config.stack.width)
         tied = config.tied and weights.tie("lm_head.weight", to="model.embed_tokens.weight")
         one_table = tied and not weights.for_head.quantize
@@ -148,13 +149,11 @@ class DecoderStage(TextDecoder):
         self._stage = stage
         super().__init__(config, weights, ops)
 
-    def _load_tables(
-        self, config: TextConfig, weights: Weights, embeds: bool = True, heads: bool = True
-    ) -> None:
+    def _load_tables(self, config: TextConfig, weights: Weights) -> None:
         embeds, heads = self._stage.index == 0, self._stage.is_last
         weights.leave_to_other_ranks(*["model.embed_tokens"] * (not embeds), *["lm_head"] * (not heads))
         if embeds or heads:
-            super()._load_tables(config, weights, embeds, heads)
+            self._take_tables(config, weights, embeds, heads)
 
     def embed(self, inputs: Tensor) -> Tensor:
         if self._stage.index == 0:

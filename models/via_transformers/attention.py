@@ -9,7 +9,8 @@ import torch
 from torch import Tensor, nn
 from transformers import AttentionInterface
 
-from omnihal.platforms.ops.paged_batch import KVCache, PackedBatch, PagedBatch, Rope
+from omnihal.models.rotary import no_rotation
+from omnihal.platforms.ops.paged_batch import KVCache, PackedBatch, PagedBatch
 from omnihal.platforms.ops.table import OpTable
 from omnihal.runtime.layers.pipeline import AttentionShape
 
@@ -58,9 +59,7 @@ class PagedAttention:
         self, ops: OpTable, shape: AttentionShape, caches: Sequence[KVCache], batch: PagedBatch | PackedBatch
     ) -> None:
         self._ops, self._caches, self._batch, self._dtype = ops, iter(caches), batch, shape.dtype
-        size = (len(batch.write_at), shape.head_dim // 2)
-        ones = torch.ones(size, dtype=torch.float32, device=shape.device)
-        self._no_rotation = Rope(ones, torch.zeros_like(ones), (shape.head_dim,))
+        self._no_rotation = no_rotation(len(batch.write_at), shape.head_dim, shape.device)
 
     def __call__(
         self,

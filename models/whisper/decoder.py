@@ -5,6 +5,7 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
+from omnihal.models.rotary import no_rotation
 from omnihal.models.whisper.layers import Attention, LayerNorm, Mlp, StackConfig
 from omnihal.models.whisper.rules import ROW_WIDTH, Rules
 from omnihal.models.whisper.vocabulary import Vocabulary
@@ -69,10 +70,8 @@ class Decoder:
     ) -> Tensor:
         assert isinstance(batch, PagedBatch)
         x = x + self._ops.embed(self.positions, positions)
-        # The positions are learnt, so the fused attention kernels get a rotation by no angle.
-        dim = self.attention.head_dim
-        sin = torch.zeros(len(x), dim // 2, dtype=torch.float32, device=x.device)
-        rope, batches = Rope(sin + 1, sin, (dim,)), self._split(batch, caches[0].keys.shape[1])
+        rope = no_rotation(len(x), self.attention.head_dim, x.device)
+        batches = self._split(batch, caches[0].keys.shape[1])
         for layer, cache in zip(self.layers, caches, strict=False):
             x = layer(x, rope, cache, *batches)
         return x if rows is None else x.index_select(0, rows)

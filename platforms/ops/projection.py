@@ -127,6 +127,11 @@ class Norm(NamedTuple):
     eps: float
 
 
+def gain_and_eps(norm: Norm | None) -> tuple[Tensor | None, float]:
+    """As the arguments of a kernel that may normalise its input."""
+    return (None, 0.0) if norm is None else (norm.weight.contiguous(), float(norm.eps))
+
+
 class ProjectSpec(NamedTuple):
     dtype: torch.dtype
     tokens: int

@@ -9,9 +9,10 @@ import triton.language as tl
 from torch import Tensor
 
 from omnihal.platforms.ops.op import bucket
-from omnihal.platforms.ops.projection import Norm
+from omnihal.platforms.ops.projection import Norm, gain_and_eps
 from omnihal.platforms.triton.chip import chip_of
 from omnihal.platforms.triton.launch import await_previous, blocks, launch_options, release_next
+from omnihal.platforms.triton.matmul import weight_row
 from omnihal.platforms.triton.rowwise import gate_values
 
 _ROWS = 16
@@ -64,8 +65,8 @@ def _project(
     """A row is held in two pieces whose sizes are powers of two: `FIRST` inputs, and any others."""
     release_next(DEPENDENT)
     OUTPUTS: tl.constexpr = ROWS // (1 + GATED)
-    first, lane = tl.program_id(0) * OUTPUTS, tl.arange(0, ROWS)
-    rows = tl.minimum(first + lane // (1 + GATED), WIDTH - 1) + lane % (1 + GATED) * WIDTH
+    first = tl.program_id(0) * OUTPUTS
+    rows = weight_row(first, tl.arange(0, ROWS), WIDTH, GATED)
     weight_rows = weight + rows.to(tl.int64)[None, :, None] * INPUTS
     head, head_columns = _load_piece(weight_rows, norm, 0, FIRST, WARPS)
     if INPUTS > FIRST:
@@ -118,7 +119,7 @@ def project_few(
 ) -> Tensor:
     tokens, (outputs, inputs) = x.shape[0], weight.shape
     out, warps = x.new_empty(tokens, outputs // (1 + gated)), 4 if inputs <= 1024 else 8
-    gain, eps = (None, 0.0) if norm is None else (norm.weight.contiguous(), float(norm.eps))
+    gain, eps = gain_and_eps(norm)
     _project[(blocks(outputs, _ROWS),)](
         x, weight, bias, gain, residual, out, x.stride(0), 0 if residual is None else residual.stride(0),
         eps, tokens, bucket(tokens), out.shape[1], inputs, 1 << inputs.bit_length() - 1, int(gated), _ROWS,

@@ -10,7 +10,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from omnihal.platforms.ops.projection import Norm
+from omnihal.platforms.ops.projection import Norm, gain_and_eps
 from omnihal.platforms.triton.launch import (
     await_previous,
     blocks,
@@ -123,7 +123,7 @@ def matvec(
     rows, warps = _tile(outputs, inputs, x.element_size())
     width, each = (outputs // 2, max(rows // 2, 1)) if gated else (outputs, rows)
     out = x.new_empty(tokens, width)
-    gain, eps = (None, 0.0) if norm is None else (norm.weight.contiguous(), float(norm.eps))
+    gain, eps = gain_and_eps(norm)
     strides = (0, 0) if tokens == 1 else (x.stride(0), 0 if residual is None else residual.stride(0))
     _matvec[(blocks(width, each),)](
         x, weight, bias, gain, residual, out, *strides, eps,

@@ -11,7 +11,7 @@ import triton.language as tl
 from torch import Tensor
 
 from omnihal.platforms.ops.op import bucket
-from omnihal.platforms.ops.projection import Norm
+from omnihal.platforms.ops.projection import Norm, gain_and_eps
 from omnihal.platforms.ops.quantised_weight import QuantisedWeight
 from omnihal.platforms.triton.chip import chip_of
 from omnihal.platforms.triton.float8 import from_fp8
@@ -174,7 +174,7 @@ def quantised_matvec(
     tokens, (outputs, inputs), chip = x.shape[0], weight.shape, chip_of(x.device)
     out, chunks = x.new_empty(tokens, outputs // (1 + gated)), inputs // CHUNK[weight.layout]
     rows, threads = vector_tile(outputs, chunks, chip.warp_size)
-    gain, eps = (None, 0.0) if norm is None else (norm.weight.contiguous(), float(norm.eps))
+    gain, eps = gain_and_eps(norm)
     _quantised_matvec[(blocks(outputs, rows),)](
         x, weight.values, weight.scales, weight.zeros, bias, gain, residual, out,
         x.stride(0), 0 if residual is None else residual.stride(0), eps, tokens,

@@ -5,7 +5,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from omnihal.platforms.ops.projection import Norm
+from omnihal.platforms.ops.projection import Norm, gain_and_eps
 from omnihal.platforms.ops.quantised_projection import QuantisedSpec
 from omnihal.platforms.ops.quantised_weight import QuantisedWeight
 from omnihal.platforms.triton.chip import chip_of
@@ -77,7 +77,7 @@ def fp8_project(
         x.new_empty(rows, inputs, dtype=torch.uint8),
         x.new_empty(groups, rows, dtype=torch.float32),
     )
-    gain, eps = (None, 0.0) if norm is None else (norm.weight.contiguous(), float(norm.eps))
+    gain, eps = gain_and_eps(norm)
     _round_rows[(rows,)](
         x, gain, codes, scales, x.stride(0), eps, tokens,
         inputs, power_of_two(groups), power_of_two(weight.group), chip_of(x.device).converts_fp8,

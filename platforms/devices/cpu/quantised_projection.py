@@ -5,7 +5,7 @@ from torch import Tensor
 from omnihal.platforms.devices.cpu.huge_pages import use_huge_pages
 from omnihal.platforms.devices.cpu.launch import Argument, launch
 from omnihal.platforms.devices.cpu.projection import F32, launch_product
-from omnihal.platforms.ops.projection import Norm
+from omnihal.platforms.ops.projection import Norm, gain_and_eps
 from omnihal.platforms.ops.quantised_projection import QuantisedSpec
 from omnihal.platforms.ops.quantised_weight import QuantisedWeight
 
@@ -35,7 +35,7 @@ def operands(x: Tensor, weight: QuantisedWeight, norm: Norm | None) -> tuple[Ten
         raise ValueError(f"a weight of {list(weight.shape)} does not fit its input or its scales")
     stride = -(-inputs // CHUNK) * ARRANGED_CHUNK
     arranged = x.new_empty(len(x), stride, dtype=F32)
-    gain, eps = (norm.weight.contiguous(), float(norm.eps)) if norm else (None, 0.0)
+    gain, eps = gain_and_eps(norm)
     form = (F32 if gain is None else gain.dtype, layout, weight.zeros is not None, inputs, weight.group)
     launch("arrange", len(x), inputs, x.contiguous(), gain, arranged, x.dtype, *form, stride, eps)
     values, scales, zeros, _ = weight.apply(Tensor.contiguous)
