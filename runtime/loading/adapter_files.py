@@ -6,13 +6,19 @@ from dataclasses import replace
 from pathlib import Path, PurePosixPath
 
 from omnihal.runtime.errors import CheckpointError
-from omnihal.runtime.loading.checkpoint import ADAPTER_CONFIG, ONLY_SAFETENSORS, Checkpoint, first_few
+from omnihal.runtime.loading.checkpoint import (
+    ADAPTER_CONFIG,
+    CHAT_TEMPLATE,
+    ONLY_SAFETENSORS,
+    SPECIAL_TOKENS,
+    TOKENIZER_CONFIG,
+    VOCABULARY_FILES,
+    Checkpoint,
+    first_few,
+)
 from omnihal.runtime.loading.hub import REPOSITORY, Repository
 
 _PEFT_TENSORS = "adapter_model.safetensors"
-_TEMPLATE, _TOKENIZER_CONFIG = "chat_template.jinja", "tokenizer_config.json"
-_VOCABULARY = ("tokenizer.json", "vocab.json", "merges.txt", "added_tokens.json")
-_SPECIAL_TOKENS = "special_tokens_map.json"
 
 
 def choose_adapter(checkpoint: Checkpoint, lora: str | None) -> Path | None:
@@ -43,16 +49,16 @@ def with_adapters_tokenizer(checkpoint: Checkpoint, tensors: Path) -> Checkpoint
     adapter = Checkpoint(str(tensors.parent), tensors.parent)
     if adapter.folder == checkpoint.folder or not adapter.has(ADAPTER_CONFIG):
         return checkpoint
-    own, base = (each.json(_TOKENIZER_CONFIG, optional=True) for each in (adapter, checkpoint))
-    files = [file for file in (_SPECIAL_TOKENS, _TEMPLATE) if adapter.has(file)]
+    own, base = (each.json(TOKENIZER_CONFIG, optional=True) for each in (adapter, checkpoint))
+    files = [file for file in (SPECIAL_TOKENS, CHAT_TEMPLATE) if adapter.has(file)]
     if own.get("chat_template"):  # The model's chat_template.jinja would otherwise outrank it.
-        files.append(_TEMPLATE)
+        files.append(CHAT_TEMPLATE)
     template = own.get("chat_template") or base.get("chat_template")
     if adapter.has("tokenizer.json") or adapter.has("vocab.json"):
-        files += _VOCABULARY
+        files += VOCABULARY_FILES
         if own:  # The tokenizer is complete, so none of the model's settings apply to it.
-            files, base = [*files, _SPECIAL_TOKENS], {}
-    config = {_TOKENIZER_CONFIG: {**base, **own, "chat_template": template}} if own else {}
+            files, base = [*files, SPECIAL_TOKENS], {}
+    config = {TOKENIZER_CONFIG: {**base, **own, "chat_template": template}} if own else {}
     return replace(
         checkpoint, built_in={**checkpoint.built_in, **config}, replaced=dict.fromkeys(files, adapter)
     )
@@ -90,8 +96,8 @@ def _download_adapter(repository: Repository, file: str | None) -> Path:
         return repository.fetch(str(PurePosixPath(file).with_name(name)))
 
     if fetch_beside(ADAPTER_CONFIG):
-        vocabulary = ("added_tokens.json",) if fetch_beside("tokenizer.json") else _VOCABULARY
-        for name in (_TOKENIZER_CONFIG, _TEMPLATE, _SPECIAL_TOKENS, *vocabulary):
+        vocabulary = ("added_tokens.json",) if fetch_beside("tokenizer.json") else VOCABULARY_FILES
+        for name in (TOKENIZER_CONFIG, CHAT_TEMPLATE, SPECIAL_TOKENS, *vocabulary):
             fetch_beside(name)
     return repository.snapshot / file
 

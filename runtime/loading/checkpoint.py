@@ -14,6 +14,9 @@ from omnihal.runtime.errors import CheckpointError, InvalidRequest
 from omnihal.runtime.loading.hub import REPOSITORY, Repository
 
 ADAPTER_CONFIG = "adapter_config.json"
+CHAT_TEMPLATE, TOKENIZER_CONFIG = "chat_template.jinja", "tokenizer_config.json"
+SPECIAL_TOKENS = "special_tokens_map.json"
+VOCABULARY_FILES = ("tokenizer.json", "vocab.json", "merges.txt", "added_tokens.json")
 ONLY_SAFETENSORS = "only safetensors files are read, since a pickle (.bin, .pt) can run code"
 
 _NO_GGUF = "which omnihal does not read; load the safetensors checkpoint that it was converted from"

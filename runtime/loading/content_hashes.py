@@ -7,7 +7,7 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path, PurePosixPath
 
 from omnihal.runtime.loading.checkpoint import ADAPTER_CONFIG, Checkpoint
-from omnihal.runtime.loading.weight_files import weight_files
+from omnihal.runtime.loading.weight_files import all_weight_files
 
 _SAMPLES, _SAMPLE_BYTES = 512, 4096
 
@@ -20,10 +20,7 @@ def config_hash(checkpoint: Checkpoint) -> str:
 
 def weights_hash(checkpoint: Checkpoint) -> str:
     """It reads every byte, since a fine-tune may change any of them."""
-    files = [
-        file for folder in sorted(checkpoint.weight_folders) for file in weight_files(checkpoint, folder)
-    ]
-    return _hash_of_all([checkpoint.path(file) for file in files])
+    return _hash_of_all([checkpoint.path(file) for file in all_weight_files(checkpoint)])
 
 
 def adapter_hash(lora: str) -> str:

@@ -8,14 +8,18 @@ from typing import Any
 
 from omnihal.runtime import checks
 from omnihal.runtime.errors import CheckpointError, InvalidRequest
-from omnihal.runtime.loading.checkpoint import Checkpoint
+from omnihal.runtime.loading.checkpoint import (
+    CHAT_TEMPLATE,
+    SPECIAL_TOKENS,
+    TOKENIZER_CONFIG,
+    VOCABULARY_FILES,
+    Checkpoint,
+)
 
 TOKEN_CAP = "omnihal_max_new_tokens"
 """A key of the overridden generation config: as in vLLM, no request may pass its `max_new_tokens`."""
 
-_TEMPLATE, _TOKENIZER_CONFIG = "chat_template.jinja", "tokenizer_config.json"
 _VOCABULARIES = ("tokenizer.json", "vocab.json")
-_BESIDE_THEM = ("merges.txt", "added_tokens.json", "special_tokens_map.json", _TOKENIZER_CONFIG, _TEMPLATE)
 _GENERATION_CONFIG = "generation_config.json"
 _NUMBERS = {
     "temperature": (0, 100),
@@ -39,18 +43,17 @@ def with_tokenizer(checkpoint: Checkpoint, name: str) -> Checkpoint:
             source.refuse_missing(_VOCABULARIES[0])
     except CheckpointError as error:
         raise CheckpointError(f"tokenizer cannot be used: {error}") from error
-    built_in = {file: each for file, each in checkpoint.built_in.items() if file != _TOKENIZER_CONFIG}
-    return replace(
-        checkpoint, built_in=built_in, replaced=dict.fromkeys(_VOCABULARIES + _BESIDE_THEM, source)
-    )
+    built_in = {file: each for file, each in checkpoint.built_in.items() if file != TOKENIZER_CONFIG}
+    files = (*VOCABULARY_FILES, SPECIAL_TOKENS, TOKENIZER_CONFIG, CHAT_TEMPLATE)
+    return replace(checkpoint, built_in=built_in, replaced=dict.fromkeys(files, source))
 
 
 def with_chat_template(checkpoint: Checkpoint, template: str) -> Checkpoint:
-    config = {**checkpoint.json(_TOKENIZER_CONFIG, optional=True), "chat_template": _source(template)}
+    config = {**checkpoint.json(TOKENIZER_CONFIG, optional=True), "chat_template": _source(template)}
     return replace(
         checkpoint,
-        built_in={**checkpoint.built_in, _TOKENIZER_CONFIG: config},
-        replaced={**checkpoint.replaced, _TEMPLATE: Checkpoint(checkpoint.name)},  # Which has no files.
+        built_in={**checkpoint.built_in, TOKENIZER_CONFIG: config},
+        replaced={**checkpoint.replaced, CHAT_TEMPLATE: Checkpoint(checkpoint.name)},  # Which has no files.
     )
 
 

@@ -32,6 +32,10 @@ def weight_files(checkpoint: Checkpoint, folder: str) -> list[str]:
     return sorted({str(base / _plain_name(shard, index)) for shard in shards.values()})
 
 
+def all_weight_files(checkpoint: Checkpoint) -> list[str]:
+    return [file for folder in sorted(checkpoint.weight_folders) for file in weight_files(checkpoint, folder)]
+
+
 def _plain_name(name: object, source: str) -> str:
     if not isinstance(name, str) or "/" in name or "\\" in name:
         raise CheckpointError(f"{source} names the file {reprlib.repr(name)}, outside its folder")
@@ -43,11 +47,8 @@ def _plain_name(name: object, source: str) -> str:
 def download_weights(checkpoint: Checkpoint) -> None:
     """Call it once the configs have been read, since they say which folders hold weights."""
     if checkpoint.repository:
-        files = [
-            file for part in sorted(checkpoint.weight_folders) for file in weight_files(checkpoint, part)
-        ]
         with ThreadPoolExecutor(8) as pool:
-            list(pool.map(checkpoint.path, files))
+            list(pool.map(checkpoint.path, all_weight_files(checkpoint)))
 
 
 def fingerprint(checkpoint: Checkpoint, random_weights: bool, lora: str | None) -> Fingerprint:
