@@ -33,10 +33,8 @@ class RequestFlags:
         folder = self.allowed_local_media_path
         if any("/" in domain or "*" in domain for domain in self.allowed_media_domain or ()):
             raise BadParameter("write a whole host name, or name:port", param_hint="--allowed-media-domain")
-        names = tuple(dict.fromkeys(filter(None, self.served_model_name or ())))
         return ServerOptions(
-            served_model_name=names[0] if names else None,
-            other_model_names=names[1:],
+            model_names=tuple(dict.fromkeys(filter(None, self.served_model_name or ()))),
             allowed_local_media_path=folder.resolve() if folder else None,
             allowed_media_domain=tuple(domain.lower() for domain in self.allowed_media_domain or ()),
         )

@@ -11,9 +11,8 @@ class ServerOptions:
     api_key: str | None = field(default=None, repr=False)
     loopback_only: bool = False
     """For a server with no key whose host, and not its user, may have chosen to listen on every address."""
-    served_model_name: str | None = None
-    """The model's name in requests and replies. By default, what it was loaded by."""
-    other_model_names: tuple[str, ...] = ()
+    model_names: tuple[str, ...] = ()
+    """The model's names in requests, of which replies give the first. By default, what it was loaded by."""
     model_settings: Mapping[str, Any] | str | None = None
     """Each model's own settings and `served_model_name`, under what it is loaded by. Or their JSON."""
     allowed_origins: tuple[str, ...] = ()
@@ -40,7 +39,3 @@ class ServerOptions:
     """How long in all a request may hold up a sleep by waiting for its client to send text or to read."""
     stall_seconds: float = 300
     """The longest that a stream waits for its reader. A player takes minutes to drain a socket's buffer."""
-
-    @property
-    def model_names(self) -> tuple[str, ...]:
-        return (self.served_model_name, *self.other_model_names) if self.served_model_name else ()

@@ -29,6 +29,11 @@ def event(data: object, name: str | None = None) -> bytes:
     return (f"event: {name}\n{line}" if name else line).encode()
 
 
+def error_event(error: ApiError) -> bytes:
+    """For a stream of named events."""
+    return event({"type": "error", "error": error.body()}, "error")
+
+
 class Allowance:
     """The bytes that one whole reply may hold. Its choices or items share it."""
 

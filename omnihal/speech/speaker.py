@@ -84,7 +84,7 @@ class Speaking(Call[SpeechChunk]):
         self._narration: Narration | None = None
         self._part: Part | None = None
         self._latest: SpeechChunk | None = None
-        self._part_has_ended = self._part_was_cut = False
+        self._part_reason: FinishReason | None = None
         self._reason: FinishReason = "stop"
         self._frames = 0
         self._tokens, self._characters = 0, order.resume_from
@@ -113,23 +113,22 @@ class Speaking(Call[SpeechChunk]):
         return self._narration
 
     async def _next_of_the_parts(self, narration: Narration) -> SpeechChunk:
-        if self._part and self._latest and self._part_has_ended:
+        if self._part and self._latest and self._part_reason:
             left = await narration.leave(self._part)
             self._tokens += self._script.length(self._part.tokens)
             self._part, self._characters = None, left.characters
             if left.ends_text:  # Its speech ended before its text did, so only the counts are still to give.
                 end_mark = replace(_first_frames(self._latest, 0), finish_reason=self._reason)
                 return replace(end_mark, prompt_tokens=self._tokens, characters=self._characters)
-            if self._part_was_cut:
+            if self._part_reason == "length":
                 log.warning("the part that ends at character %d was cut off", self._characters)
         part = self._part = self._part or await narration.next_part()
         output = await narration.next_output(part)
         assert output.signal is not None
-        self._part_has_ended = output.finish_reason is not None
-        self._part_was_cut = output.finish_reason == "length"
-        if self._part_was_cut:
+        self._part_reason = output.finish_reason
+        if self._part_reason == "length":
             self._reason = "length"
-        end = part.end if self._part_has_ended else None
+        end = part.end if self._part_reason else None
         self._latest = SpeechChunk(
             output.signal,
             self._sample_rate,

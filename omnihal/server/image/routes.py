@@ -24,7 +24,7 @@ from omnihal.server.image.fields import ImageFields
 from omnihal.server.job import Job, together
 from omnihal.server.json_input import JsonRoute
 from omnihal.server.photos import MAX_PHOTO_BYTES, MAX_TOTAL_BYTES, Sources
-from omnihal.server.responses import EVENT_STREAM, StreamedReply, Write, event, json_response
+from omnihal.server.responses import EVENT_STREAM, StreamedReply, Write, error_event, event, json_response
 from omnihal.server.server import Served, Server
 from omnihal.server.service import Service
 
@@ -171,10 +171,7 @@ def _streamed(service: Service, body: ImageBody, check: Check, kind: str) -> Res
         await write(b"")  # The request is valid, so the response begins, however long its wait in the queue.
         await together(draw(job, write, index, each) for index, each in enumerate(drawings))
 
-    def failure(error: ApiError) -> bytes:
-        return event({"type": "error", "error": error.body()}, "error")
-
-    return StreamedReply(service, work, EVENT_STREAM, places=body.n, on_error=failure, keep_alive=True)
+    return StreamedReply(service, work, EVENT_STREAM, places=body.n, on_error=error_event, keep_alive=True)
 
 
 def _about(service: Service, body: ImageBody) -> Json:

@@ -8,7 +8,7 @@ from omnihal.models.protocols.text import TextOptions
 from omnihal.runtime.extra_outputs import MOST_LIKELIEST
 from omnihal.server.cache_salt import CallerFields
 from omnihal.server.errors import ApiError
-from omnihal.server.schema import Items, Seed
+from omnihal.server.schema import Items, Seed, without_nulls
 from omnihal.server.text.structured import (
     ANY_OBJECT,
     Alternatives,
@@ -98,7 +98,7 @@ class TextBody(Fields, CallerFields):
             given["temperature"] = sampling_temperature
         if self.top_p == 0:  # OpenAI takes it, as the likeliest token alone.
             given |= {"top_p": None, "top_k": 1}
-        shared: Any = {name: value for name, value in given.items() if value is not None}
+        shared: Any = without_nulls(given)
         seed = self.seed
         return [shared if seed is None else shared | {"seed": (seed + i) % 2**64} for i in range(self.n or 1)]
 

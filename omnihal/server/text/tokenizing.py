@@ -10,7 +10,7 @@ from omnihal.server.errors import ApiError, blaming
 from omnihal.server.job import Job
 from omnihal.server.json_input import JsonRoute
 from omnihal.server.responses import compact_json, whole_response
-from omnihal.server.schema import Items
+from omnihal.server.schema import Items, without_nulls
 from omnihal.server.server import Served
 from omnihal.server.text.chat_fields import CHAT_SYNONYMS, ChatFields
 from omnihal.server.text.fields import Fields
@@ -41,7 +41,7 @@ async def tokenize(body: TokenizeBody, request: Request, server: Served) -> Resp
     refuse_unsupported(
         body.model_extra, dict.fromkeys(("chat_template", "documents", "mm_processor_kwargs"), ())
     )
-    options: Any = {name: value for name, value in body.chat_options().items() if value is not None}
+    options: Any = without_nulls(body.chat_options())
     if (body.prompt is None) == (body.messages is None) or (body.prompt is not None and options):
         raise ApiError(400, "give either prompt, or messages and the fields of a chat", param="prompt")
     if body.messages and body.add_special_tokens:

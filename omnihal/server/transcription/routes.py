@@ -18,7 +18,7 @@ from omnihal.server.budget import MIB
 from omnihal.server.errors import ApiError, as_api_error
 from omnihal.server.forms import read_form
 from omnihal.server.job import Job
-from omnihal.server.responses import EVENT_STREAM, StreamedReply, Write, compact_json, event
+from omnihal.server.responses import EVENT_STREAM, StreamedReply, Write, compact_json, error_event, event
 from omnihal.server.server import Served, Server
 from omnihal.server.service import Service
 from omnihal.server.transcription.fields import OPENAI_MODELS, TEXTS, TranscriptionBody
@@ -91,10 +91,7 @@ class _Stream(StreamedReply):
     """It runs after the route has returned, and so closes the uploads itself."""
 
     def __init__(self, service: Service, start: Start, uploads: AsyncExitStack) -> None:
-        def failure(error: ApiError) -> bytes:
-            return event({"type": "error", "error": error.body()}, "error")
-
-        super().__init__(service, self._transcribe, EVENT_STREAM, on_error=failure, keep_alive=True)
+        super().__init__(service, self._transcribe, EVENT_STREAM, on_error=error_event, keep_alive=True)
         self._start, self._uploads = start, uploads
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:

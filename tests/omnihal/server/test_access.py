@@ -81,9 +81,7 @@ def test_only_a_name_that_an_outside_site_could_have_is_foreign(host, address, a
 @pytest.mark.parametrize("key", [None, "k"])
 def test_a_page_of_an_allowed_origin_may_call_and_still_needs_the_key(key):
     plan = Plan.make("tiny-text", Settings.parse(device="cpu", random_weights=True))
-    options = ServerOptions(
-        key, served_model_name="a", other_model_names=("b",), allowed_origins=("https://page.example",)
-    )
+    options = ServerOptions(key, model_names=("a", "b"), allowed_origins=("https://page.example",))
     client = TestClient(
         create_app(Server([Listing(plan, options.model_names)], options)), base_url="http://localhost"
     )

@@ -29,7 +29,7 @@ def server(tmp_path_factory):
         },
     }
     load = {"max_context": None, "max_batch": 1, "graphs": False}
-    names = {"served_model_name": "writer", "other_model_names": ("gpt",)}
+    names = {"model_names": ("writer", "gpt")}
     with hosted([SPEECH, "tiny-text"], tmp_path_factory.mktemp("v"), load, model_settings=own, **names) as it:
         yield it
 
