@@ -1,5 +1,6 @@
 """Text checkpoints for tests, and what transformers makes of them."""
 
+import json
 import os
 
 import pytest
@@ -15,6 +16,11 @@ def smollm_folder():
     if os.environ.get("HF_HUB_OFFLINE") == "1":
         pytest.skip("SmolLM2 needs a download")
     return Plan.make(SMOLLM, Settings(device="cpu")).download().checkpoint.folder
+
+
+def configure(folder, *absent, **changes):
+    config = json.loads((file := folder / "config.json").read_text()) | changes
+    file.write_text(json.dumps({key: value for key, value in config.items() if key not in absent}))
 
 
 def save_random(folder, kind="qwen3", shard_size="1GB", **changes):

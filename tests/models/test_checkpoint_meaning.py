@@ -12,7 +12,7 @@ import omnihal
 from tests.image_cases import TINY
 from tests.shards import build, loader_of, logits
 from tests.speech_cases import CUSTOM_VOICE
-from tests.text_cases import save_random
+from tests.text_cases import configure, save_random
 
 IDS = list(range(0, 203, 3))
 HEAD, EMBEDDING = "lm_head.weight", "model.embed_tokens.weight"
@@ -29,11 +29,6 @@ def llama(tmp_path_factory):
 @pytest.fixture
 def folder(llama, tmp_path):
     return shutil.copytree(llama, tmp_path / "model")
-
-
-def configure(folder, **changes):
-    file = folder / "config.json"
-    file.write_text(json.dumps(json.loads(file.read_text()) | changes))
 
 
 def assert_equals_transformers(folder):

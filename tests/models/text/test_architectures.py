@@ -1,6 +1,5 @@
 """Float32 logprobs equal transformers' with experts, sliding windows and YaRN."""
 
-import json
 import random
 import shutil
 
@@ -18,7 +17,7 @@ from omnihal.runtime.settings import Settings
 from tests.engines import drive
 from tests.ranks import forked_ranks
 from tests.shards import build, loader_of, logits, sharded_logits
-from tests.text_cases import save_random
+from tests.text_cases import configure, save_random
 
 YARN = {"rope_type": "yarn", "factor": 4.0, "original_max_position_embeddings": 32}
 EXPERTS = {"num_experts": 6, "num_experts_per_tok": 2, "moe_intermediate_size": 24}
@@ -35,11 +34,6 @@ GREEDY = {"max_tokens": 6, "logprobs": 0, "prompt_logprobs": 0, "temperature": 0
 def saved(folder, name, **more):
     kind, changes = MODELS[name]
     return save_random(folder, kind, eos_token_id=None, **changes | more)
-
-
-def configure(folder, *absent, **changes):
-    config = json.loads((file := folder / "config.json").read_text()) | changes
-    file.write_text(json.dumps({key: value for key, value in config.items() if key not in absent}))
 
 
 def assert_logprobs(model, oracle, prompts, **options):

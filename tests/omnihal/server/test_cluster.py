@@ -8,7 +8,7 @@ import socket
 import subprocess
 import sys
 import tempfile
-from contextlib import ExitStack, suppress
+from contextlib import ExitStack, closing, contextmanager, suppress
 from pathlib import Path
 
 import pytest
@@ -123,20 +123,25 @@ class Cluster:
         self._head.communicate()
 
 
+@contextmanager
+def started_cluster():
+    # Not under tmp_path, which leaves too little of a socket path's 107 bytes.
+    with (
+        tempfile.TemporaryDirectory(prefix="ray", ignore_cleanup_errors=True) as folder,
+        closing(Cluster(Path(folder))) as cluster,
+    ):
+        yield cluster
+
+
 @pytest.fixture(scope="module")
 def cluster():
-    # Not under tmp_path, which leaves too little of a socket path's 107 bytes.
-    with tempfile.TemporaryDirectory(prefix="ray", ignore_cleanup_errors=True) as folder:
-        cluster = Cluster(Path(folder))
-        try:
-            cluster.deploy_from_a_config_file(ARGUMENTS | {"num_replicas": 2})
-            cluster.replicas = cluster.wait_for_replicas(2)
-            upload = {"data": {"name": "Ada"}, "files": {"audio_sample": SHORT_CLIP.read_bytes()}}
-            cluster.http.post("/v1/audio/voices", **upload).raise_for_status()
-            cluster.audio = cluster.speak().raise_for_status().content
-            yield cluster
-        finally:
-            cluster.close()
+    with started_cluster() as cluster:
+        cluster.deploy_from_a_config_file(ARGUMENTS | {"num_replicas": 2})
+        cluster.replicas = cluster.wait_for_replicas(2)
+        upload = {"data": {"name": "Ada"}, "files": {"audio_sample": SHORT_CLIP.read_bytes()}}
+        cluster.http.post("/v1/audio/voices", **upload).raise_for_status()
+        cluster.audio = cluster.speak().raise_for_status().content
+        yield cluster
 
 
 def has_ended(process):

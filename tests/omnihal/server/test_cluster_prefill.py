@@ -2,9 +2,6 @@
 
 import base64
 import io
-import tempfile
-from contextlib import closing
-from pathlib import Path
 
 import numpy as np
 import pytest
@@ -12,7 +9,7 @@ from PIL import Image
 
 import omnihal
 from tests.image_cases import TINY
-from tests.omnihal.server.test_cluster import Cluster
+from tests.omnihal.server.test_cluster import started_cluster
 
 pytestmark = pytest.mark.ranks
 
@@ -27,10 +24,7 @@ DRAWING = {"prompt": "A fox.", "steps": 2, "seed": 1, "think": True}
 def test_answers_are_those_of_one_engine_with_a_transfer_and_when_it_is_late():
     with omnihal.load(TINY, **SETTINGS) as model:
         expected, picture = model.generate(PROMPT, **SAMPLED).token_ids, model.image(size=(32, 32), **DRAWING)
-    with (
-        tempfile.TemporaryDirectory(prefix="ray", ignore_cleanup_errors=True) as folder,
-        closing(Cluster(Path(folder))) as cluster,
-    ):
+    with started_cluster() as cluster:
 
         def complete(prompt):
             body = SAMPLED | {"prompt": prompt, "return_token_ids": True}

@@ -1,13 +1,9 @@
 """Ray starts a replica's ranks, each with a reservation of its own."""
 
-import tempfile
-from contextlib import closing
-from pathlib import Path
-
 import pytest
 
 import omnihal
-from tests.omnihal.server.test_cluster import Cluster, has_ended
+from tests.omnihal.server.test_cluster import has_ended, started_cluster
 from tests.servers import wait_until
 
 pytestmark = pytest.mark.ranks
@@ -20,10 +16,7 @@ def test_a_pipeline_of_two_actors_writes_what_one_rank_does_and_ends_as_one():
     with omnihal.load("tiny-text", **SETTINGS) as model:
         expected = model.generate(**REQUEST).token_ids
     arguments = {"model": "tiny-text", "num_cpus": 0.25, "resources": {"omnihal": 1}, "api_key": "secret"}
-    with (
-        tempfile.TemporaryDirectory(prefix="ray", ignore_cleanup_errors=True) as folder,
-        closing(Cluster(Path(folder))) as cluster,
-    ):
+    with started_cluster() as cluster:
         ranks = {"pipeline_parallel": 2, "rank_address": "127.0.0.1"}
         cluster.deploy_from_a_config_file(arguments | SETTINGS | ranks)
         cluster.wait_for_replicas(1)
