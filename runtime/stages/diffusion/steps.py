@@ -63,9 +63,9 @@ class DiffusionSteps:
         self._ops, self._graphs, self._limits = ops, graphs, limits
         self._group, self._lockstep = group, lockstep
         self._host_lengths: dict[int, list[int]] = defaultdict(list)  # By the number of branches.
-        like, most = caches[0].keys, GRAPH_TOKENS[-1]
-        self._x = torch.zeros(most, self.model.shape.hidden, dtype=like.dtype, device=like.device)
-        self._runner = StepRunner(graphs, StepInputs([self._inputs(GRAPH_BRANCHES, most, ())], like.device))
+        dtype, device, most = self._attention.dtype, self._attention.device, GRAPH_TOKENS[-1]
+        self._x = torch.zeros(most, self.model.shape.hidden, dtype=dtype, device=device)
+        self._runner = StepRunner(graphs, StepInputs([self._inputs(GRAPH_BRANCHES, most, ())], device))
 
     def least_bytes(self, request: DiffusionRequest) -> int:
         """For a step, on the rank that has the most branches."""

@@ -17,6 +17,7 @@ from omnihal.runtime.engine.footprint import footprint
 from omnihal.runtime.limits import HOST, resolve_limits
 from omnihal.runtime.settings import Settings
 from tests.engines import drive
+from tests.image_cases import SMALL, TINY
 from tests.platforms.offering import Offering
 from tests.ranks import forked_ranks
 from tests.text_cases import save_random
@@ -66,6 +67,23 @@ def test_two_ranks_round_their_caches_as_one_does(checkpoint):
     folder, logprobs = checkpoint
     with forked_ranks(), omnihal.load(folder, device="cpu", tensor_parallel=2, **SETTINGS) as model:
         check(model, logprobs)
+
+
+def test_a_picture_is_that_of_a_float_cache_with_rounded_keys_and_values(monkeypatch):
+    def draw(kv_dtype):
+        settings = SETTINGS | SMALL | {"kv_dtype": kv_dtype, "kernels": "reference", "worker": "thread"}
+        with omnihal.load(TINY, device="cpu", **settings) as model:
+            model.warm_up()
+            return model.image("A fox.", size=(64, 64), steps=2, seed=1).pixels
+
+    def rounding(pool, dim, index, source):
+        is_cache = pool.is_floating_point() and pool.dim() == 3
+        return store(pool, dim, index, source.to(torch.float8_e4m3fn).float() if is_cache else source)
+
+    pixels, store = draw("fp8"), torch.Tensor.index_copy_
+    assert not np.allclose(pixels, draw("auto"), rtol=0, atol=1e-4)
+    monkeypatch.setattr(torch.Tensor, "index_copy_", rounding)
+    np.testing.assert_allclose(pixels, draw("auto"), rtol=0, atol=1e-4)
 
 
 def test_the_same_memory_holds_twice_the_tokens_of_16_bits():
