@@ -5,6 +5,8 @@ import base64
 import gc
 import json
 import time
+from dataclasses import dataclass, field
+from statistics import median
 from typing import Any
 
 import numpy as np
@@ -17,11 +19,23 @@ RATE, PIECES_A_SECOND = 24_000, 25
 TURN_SECONDS, HEARD_TOKENS = 5, 20
 REPLY_TOKENS, REPLY_FRAMES = 48, 64
 """Random weights never stop, so each length is set. The reply plays for as long as the question."""
-CONVERSATIONS, TURNS = 32, 4
+CONVERSATIONS, TURNS = 32, 3
 _TEMPLATE = "{% for m in messages %}<{{ m.role }}>{{ m.content }}\n{% endfor %}<assistant>"
 
-Heard = list[tuple[float, float]]
-"""The seconds from the end of the turn to each piece of its reply, and that piece's length."""
+
+@dataclass
+class Reply:
+    """Its times are seconds from the end of the turn."""
+
+    audio: list[tuple[float, float]] = field(default_factory=list)
+    """When each piece came, and its length."""
+    transcript: float = 0
+    first_token: float = 0
+
+    @property
+    def unplayed(self) -> float:
+        """The seconds that a listener has left when its last piece comes."""
+        return sum(length for _, length in self.audio) - (self.audio[-1][0] - self.audio[0][0])
 
 
 def converse(turn: Turn, models: tuple[str, ...]) -> None:
@@ -35,21 +49,25 @@ def converse(turn: Turn, models: tuple[str, ...]) -> None:
         gc.freeze()  # A pause of the clients would count as the server's.
         for name, count in (("alone", 1), ("crowd", 2 if tiny else CONVERSATIONS)):
             replies = asyncio.run(_crowd(address, count, 1 if tiny else TURNS, seconds, frames))
-            first = percentiles(reply[0][0] * 1e3 for reply in replies)
+            first = percentiles(reply.audio[0][0] * 1e3 for reply in replies)
             assert first is not None
             figures = {"conversations": count, "turns": len(replies), "p50": first.p50, "p95": first.p95}
-            underruns = sum(len(gaps(reply)) for reply in replies)
-            turn.record(**{name: figures | {"underruns": underruns}}, fallbacks=fallbacks)
+            figures |= {
+                "underruns": sum(len(gaps(reply.audio)) for reply in replies),
+                "transcript": median(reply.transcript for reply in replies) * 1e3,
+                "first_token": median(reply.first_token for reply in replies) * 1e3,
+            }
+            turn.record(**{name: figures}, fallbacks=fallbacks)
 
 
-async def _crowd(url: str, count: int, turns: int, seconds: int, frames: int) -> list[Heard]:
+async def _crowd(url: str, count: int, turns: int, seconds: int, frames: int) -> list[Reply]:
     """They begin at random times within one question and its answer."""
     delays = np.random.default_rng(0).uniform(0, 2 * seconds * (count > 1), count)
     each = await asyncio.gather(*(_conversation(url, delay, turns, seconds, frames) for delay in delays))
     return [reply for replies in each for reply in replies]
 
 
-async def _conversation(url: str, delay: float, turns: int, seconds: int, frames: int) -> list[Heard]:
+async def _conversation(url: str, delay: float, turns: int, seconds: int, frames: int) -> list[Reply]:
     """The client commits each turn. A detected one would be transcribed during its closing silence."""
     from websockets.asyncio.client import connect
 
@@ -60,32 +78,37 @@ async def _conversation(url: str, delay: float, turns: int, seconds: int, frames
         "max_output_tokens": REPLY_TOKENS,
         "sampling": {"temperature": 1, "ignore_eos": True},
     }
-    questions, replies = [_question(seconds) for _ in range(turns)], []
+    questions, replies = [_question(seconds) for _ in range(turns)], list[Reply]()
     await asyncio.sleep(delay)
     async with connect(url, compression=None, max_size=None, proxy=None) as socket:
         await socket.send(json.dumps({"type": "session.update", "session": session}))
         for question in questions:
+            await asyncio.sleep(replies[-1].unplayed if replies else 0)
             begun = time.perf_counter()
             for index, piece in enumerate(question, 1):
                 await asyncio.sleep(begun + index / PIECES_A_SECOND - time.perf_counter())
                 await socket.send(piece)
-            replies.append(reply := await _reply(socket))
-            await asyncio.sleep(sum(length for _, length in reply) - (reply[-1][0] - reply[0][0]))
+            replies.append(await _reply(socket))
     return replies
 
 
-async def _reply(socket: Any) -> Heard:
-    ended, reply = time.perf_counter(), []
+async def _reply(socket: Any) -> Reply:
+    ended, reply = time.perf_counter(), Reply()
     for kind in ("input_audio_buffer.commit", "response.create"):
         await socket.send(json.dumps({"type": kind}))
     while (event := json.loads(await socket.recv()))["type"] != "response.done":
+        now = time.perf_counter() - ended
         if event["type"] == "response.output_audio.delta":
-            reply.append((time.perf_counter() - ended, len(event["delta"]) * 3 / 4 / 2 / RATE))
+            reply.audio.append((now, len(event["delta"]) * 3 / 4 / 2 / RATE))
+        elif event["type"] == "response.output_audio_transcript.delta":
+            reply.first_token = reply.first_token or now
         elif event["type"].endswith(("error", ".failed")):
             raise RuntimeError(event["error"]["message"])
-        elif event["type"].endswith("transcription.completed") and not event["transcript"]:
-            raise RuntimeError("a turn was taken for silence, so its reply had less to wait for")
-    if not reply:
+        elif event["type"].endswith("transcription.completed"):
+            if not event["transcript"]:
+                raise RuntimeError("a turn was taken for silence, so its reply had less to wait for")
+            reply.transcript = now
+    if not reply.audio:
         raise RuntimeError("a reply had no audio")
     return reply
 

@@ -43,6 +43,6 @@ PARTS = (
     Part("streams", "benchmarks.throughput:streams", _ALONE, 10, {"model": SPEECH["1.7B"]}),
     Part("pictures", "benchmarks.throughput:pictures", _ALONE, 5, {"model": "SenseNova-U1.5-8B-MoT"}),
     Part("server-text", "benchmarks.server:text", _ALONE, 5, {"model": "Qwen3-0.6B"}),
-    Part("conversation", "benchmarks.conversation:converse", _ALONE, 100, {"models": _VOICE_AGENT}),
+    Part("conversation", "benchmarks.conversation:converse", _ALONE, 65, {"models": _VOICE_AGENT}),
     Part("server-speech", "benchmarks.server:speech", _ALONE, 130, {"model": SPEECH["1.7B"]}),
 )

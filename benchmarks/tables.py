@@ -103,7 +103,10 @@ def markdown(results: Mapping[str, Any]) -> str:
             map(_load, load_rows(parts)),
         ),
         "![First audio against load](load.svg)" if load_rows(parts) else "",
-        _table("Conversations | Turns | End of turn to first audio, p50 | p95 | Underruns", _talks(parts)),
+        _table(
+            "Conversations | Turns | Transcript | First token | First audio | Its p95 | Underruns",
+            _talks(parts),
+        ),
         _table("SenseNova | Prefill | Denoise | The picture | Then to PNG", _stages(parts)),
         _memory(parts),
         _capped_memory(parts),
@@ -195,7 +198,7 @@ def _speeds(parts: Parts) -> Iterator[Sequence[str]]:
 def _talks(parts: Parts) -> Iterator[Sequence[str]]:
     for name in ("alone", "crowd"):
         if row := _find(parts, f"conversation/{name}"):
-            times = _time(row["p50"]), _time(row["p95"])
+            times = (_time(row[key]) for key in ("transcript", "first_token", "p50", "p95"))
             yield str(row["conversations"]), str(row["turns"]), *times, str(row["underruns"])
 
 

@@ -71,9 +71,8 @@ def peer(turn: Turn) -> None:
 
     device, sizes = turn.options.device, BUILT_IN_SIZES[TINY if turn.options.tiny else MODEL]["config.json"]
     stop = sizes["eos_token_id"]
-    config = transformers.AutoConfig.for_model(
-        **sizes, pad_token_id=stop, bos_token_id=stop, begin_suppress_tokens=None
-    )
+    special = {"pad_token_id": stop, "bos_token_id": stop, "begin_suppress_tokens": None}
+    config = transformers.AutoConfig.for_model(**sizes | special)
     with torch.device(device):
         model = transformers.AutoModelForSpeechSeq2Seq.from_config(config, dtype=torch.bfloat16).eval()
     seconds = config.max_source_positions * FRAMES_PER_TOKEN * HOP // SAMPLE_RATE
