@@ -54,6 +54,9 @@ SHAPES: dict[str, dict[str, Any]] = {
     "quantised_project": {
         "fp8-8b-up-1": QuantisedSpec(HALF, 1, 24576, 4096, "fp8", 4096, norm=True, gated=True),
         "int4-8b-down-1": QuantisedSpec(HALF, 1, 4096, 12288, "int4", 32, torch.float16, residual=True),
+        "fp8-qkv-1": QuantisedSpec(HALF, 1, 4096, 1024, "fp8", 1024, norm=True),
+        "fp8-down-8": QuantisedSpec(HALF, 8, 1024, 3072, "fp8", 3072, residual=True),
+        "int4-8b-out-32": QuantisedSpec(HALF, 32, 4096, 4096, "int4", 32, torch.float16, residual=True),
         "int8-out-4": QuantisedSpec(HALF, 4, 1024, 1024, "int8", 1024, residual=True),
         "fp8-8b-out-16": QuantisedSpec(HALF, 16, 4096, 4096, "fp8", 128, residual=True),
         "int4-8b-up-256": QuantisedSpec(HALF, 256, 24576, 4096, "int4", 32, torch.float16, zeros=True),
@@ -61,6 +64,7 @@ SHAPES: dict[str, dict[str, Any]] = {
     },
     "fp8_project": {
         "8b-qkv-512": QuantisedSpec(HALF, 512, 6144, 4096, "fp8", 4096, norm=True),
+        "8b-up-512": QuantisedSpec(HALF, 512, 24576, 4096, "fp8", 4096, norm=True, gated=True),
         "blocks-8b-down-512": QuantisedSpec(HALF, 512, 4096, 12288, "fp8", 128, residual=True),
     },
     "rope_store": {"decode": _DECODE, "8b-image": _IMAGE},

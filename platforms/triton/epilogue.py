@@ -1,4 +1,4 @@
-"""What follows another kernel's product: the sum of its parts, the bias, the gate and the residual."""
+"""What follows another kernel's product: the sum of its parts, and the scales, bias, gate and residual."""
 
 import triton
 import triton.language as tl
@@ -13,6 +13,8 @@ _BLOCK = 1024
 @triton.jit
 def _total(
     row: tl.tensor,
+    token_scale: tl.tensor,
+    scales: tl.tensor,
     bias: tl.tensor,
     columns: tl.tensor,
     inside: tl.tensor,
@@ -22,6 +24,8 @@ def _total(
     y = tl.load(row + columns, inside, 0.0).to(tl.float32)
     for part in tl.static_range(1, PARTS):
         y += tl.load(row + part * STEP + columns, inside, 0.0)
+    if scales is not None:
+        y *= token_scale * tl.load(scales + columns, inside, 0.0).to(tl.float32)
     if bias is not None:
         y += tl.load(bias + columns, inside, 0.0)
     return y
@@ -30,6 +34,8 @@ def _total(
 @triton.jit
 def _finish(
     parts: tl.tensor,
+    token_scales: tl.tensor,
+    scales: tl.tensor,
     bias: tl.tensor,
     residual: tl.tensor,
     out: tl.tensor,
@@ -45,25 +51,36 @@ def _finish(
     token, columns = tl.program_id(0).to(tl.int64), tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
     row, inside = parts + token * (PARTS * OUTPUTS), columns < WIDTH
     await_previous(DEPENDENT)
-    y = _total(row, bias, columns, inside, PARTS, OUTPUTS)
+    token_scale = 1.0 if scales is None else tl.load(token_scales + token)
+    y = _total(row, token_scale, scales, bias, columns, inside, PARTS, OUTPUTS)
     if GATED:
-        y = gate_values(y, _total(row, bias, WIDTH + columns, inside, PARTS, OUTPUTS))
+        y = gate_values(y, _total(row, token_scale, scales, bias, WIDTH + columns, inside, PARTS, OUTPUTS))
     if residual is not None:
         y += tl.load(residual + token * residual_stride + columns, inside, 0.0)
     tl.store(out + token * WIDTH + columns, y, inside)
 
 
+def adds_work(bias: Tensor | None, gated: bool, residual: Tensor | None) -> bool:
+    return bias is not None or gated or residual is not None
+
+
 def finish(
-    parts: Tensor, like: Tensor, bias: Tensor | None, gated: bool, residual: Tensor | None, dependent: bool
+    parts: Tensor,
+    like: Tensor,
+    bias: Tensor | None,
+    gated: bool,
+    residual: Tensor | None,
+    dependent: bool,
+    scales: tuple[Tensor, Tensor] | None = None,
 ) -> Tensor:
-    """From contiguous [tokens, parts, outputs], in the dtype of `like`."""
+    """From contiguous [tokens, parts, outputs], in the dtype of `like`. Scales are by token and by output."""
     tokens, count, outputs = parts.shape
-    if count == 1 and parts.dtype == like.dtype and bias is None and not gated and residual is None:
+    if count == 1 and parts.dtype == like.dtype and not (scales or adds_work(bias, gated, residual)):
         return parts[:, 0]
     out = like.new_empty(tokens, outputs // (1 + gated))
     residual = None if residual is None else dense_rows(residual)
     _finish[tokens, blocks(out.shape[1], _BLOCK)](
-        parts, None if bias is None else bias.contiguous(), residual, out,
+        parts, *(scales or (None, None)), None if bias is None else bias.contiguous(), residual, out,
         0 if residual is None else residual.stride(0), count, out.shape[1], int(gated), _BLOCK,
         **launch_options(dependent),
     )  # fmt: skip

@@ -124,8 +124,9 @@ def _tile(tokens_each: int, itemsize: int, memory: int) -> Tile:
     if tokens_each <= 16:
         tile = Tile(16 if tokens_each <= 8 else 32, 64, 128, 4)
     else:
-        tile = Tile(64, 128, 64, 4) if tokens_each <= 64 else Tile(128, 128, 64, 4, warps=8)
-    return tile._replace(stages=clamp(memory // (2 * (tile.tokens + tile.rows) * tile.depth) - 1, 2, 4))
+        tile = Tile(64, 128, 64, 4) if tokens_each <= 64 else Tile(128, 128, 64, 3, warps=8)
+    room = memory // (2 * (tile.tokens + tile.rows) * tile.depth) - 1
+    return tile._replace(stages=clamp(room, 2, tile.stages))
 
 
 def _multiply(

@@ -1,8 +1,7 @@
 """The experts of a few tokens, in two launches. A program holds whole rows of the weights in registers.
 
-The first kernel cannot know its weights until the routing has ended, and releases the second only then. So
-the second can ask for its weights while the first still runs. It reads the ids again after its own wait, so
-a stale one would cost only time.
+Neither knows its weights until the routing has ended, so the first releases the second only then. The second
+prefetches nothing, which would only slow the first.
 """
 
 import triton
@@ -19,7 +18,6 @@ from omnihal.platforms.triton.launch import (
     clamp,
     launch_options,
     power_of_two,
-    prefetch,
     release_next,
 )
 from omnihal.platforms.triton.rowwise import gate_values
@@ -82,8 +80,6 @@ def _down(
     CHOSEN: tl.constexpr,
     WIDTH: tl.constexpr,
     PLACES: tl.constexpr,
-    PIECES: tl.constexpr,
-    AHEAD: tl.constexpr,
     values: tl.tensor,
     scales: tl.tensor,
     zeros: tl.tensor,
@@ -95,18 +91,9 @@ def _down(
     NATIVE: tl.constexpr,
     DEPENDENT: tl.constexpr,
 ) -> None:
-    """A program gives one output of one token, from that output's row in each of the token's experts.
-
-    Each thread prefetches `AHEAD` bytes, which are one of a row's `PIECES`.
-    """
+    """A program gives one output of one token, from that output's row in each of the token's experts."""
     release_next(DEPENDENT)
     output, token = tl.program_id(0), tl.program_id(1)
-    if DEPENDENT and AHEAD > 0:
-        thread = tl.arange(0, PLACES * PIECES)
-        early = tl.load(ids + token * CHOSEN + tl.minimum(thread // PIECES, CHOSEN - 1))
-        row = tl.where((early >= 0) & (early < EXPERTS), early * WIDTH + output, 0)
-        start = values + row * (INPUTS // 2 if LAYOUT == "int4" else INPUTS)
-        prefetch(start.to(tl.pointer_type(tl.uint8)) + thread % PIECES * AHEAD, AHEAD)
     await_previous(DEPENDENT)
 
     place, columns = tl.arange(0, PLACES)[:, None], tl.arange(0, DEPTH)[None, :]
@@ -147,12 +134,8 @@ def experts_matvec(
         **stack_arguments(gate_up, depth), num_warps=clamp(depth // 512, 1, 16), **launch_options(dependent),
     )  # fmt: skip
     depth = power_of_two(inner)
-    stack, warps = stack_arguments(down, depth), clamp(places * depth // 2048, 1, 16)
-    pieces, row_bytes = max(32 * warps // places, 1), stack["values"].nbytes // down.shape[0]
-    aligned = row_bytes % 16 == 0 and stack["values"].data_ptr() % 16 == 0
-    ahead = row_bytes // pieces // 16 * 16 if aligned else 0
     _down[width, tokens](
-        hidden, *routing, residual, out, count, chosen, width, places, pieces, ahead,
-        **stack, num_warps=warps, **launch_options(dependent),
+        hidden, *routing, residual, out, count, chosen, width, places, **stack_arguments(down, depth),
+        num_warps=clamp(places * depth // 2048, 1, 16), **launch_options(dependent),
     )  # fmt: skip
     return out

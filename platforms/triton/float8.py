@@ -2,6 +2,14 @@
 
 import triton
 import triton.language as tl
+from torch import Tensor
+
+from omnihal.platforms.ops.quantised_weight import Weight
+
+
+def values_and_scales(weight: Weight) -> tuple[Tensor, Tensor | None]:
+    """As the arguments of a kernel whose weight is unquantised, or FP8 with a scale for each row."""
+    return (weight, None) if isinstance(weight, Tensor) else (weight.values, weight.scales)
 
 
 @triton.jit

@@ -1,7 +1,7 @@
 """A projection of one or two tokens. A program holds whole rows of the weight in registers.
 
 Under dependent launch those rows arrive while earlier kernels still run, which keeps the memory busy
-through attention and sampling.
+through attention and sampling. The weight is unquantised, or FP8 with a scale for each row.
 """
 
 import functools
@@ -11,6 +11,9 @@ import triton.language as tl
 from torch import Tensor
 
 from omnihal.platforms.ops.projection import Norm, gain_and_eps
+from omnihal.platforms.ops.quantised_weight import Weight
+from omnihal.platforms.triton.chip import chip_of
+from omnihal.platforms.triton.float8 import from_fp8, values_and_scales
 from omnihal.platforms.triton.launch import (
     await_previous,
     blocks,
@@ -19,6 +22,7 @@ from omnihal.platforms.triton.launch import (
     power_of_two,
     release_next,
 )
+from omnihal.platforms.triton.quantised_tiles import fp8_tile
 from omnihal.platforms.triton.rowwise import gate_values
 
 
@@ -26,6 +30,7 @@ from omnihal.platforms.triton.rowwise import gate_values
 def _product(
     x: tl.tensor,
     tile: tl.tensor,
+    scale: tl.tensor,
     gain: tl.tensor,
     offset: tl.tensor,
     eps: tl.tensor,
@@ -39,7 +44,7 @@ def _product(
         y *= tl.rsqrt(tl.sum(x * x, 1) / INPUTS + eps)
     else:
         y = tl.sum(tile.to(tl.float32) * x, 1)
-    y += offset
+    y = y * scale + offset
     if GATED:
         gate, up = tl.split(tl.reshape(y, (tile.shape[0] // 2, 2)))
         y = gate_values(gate, up)
@@ -50,6 +55,7 @@ def _product(
 def _matvec(
     x: tl.tensor,
     weight: tl.tensor,
+    scales: tl.tensor,
     bias: tl.tensor,
     norm: tl.tensor,
     residual: tl.tensor,
@@ -63,6 +69,7 @@ def _matvec(
     GATED: tl.constexpr,
     OUTPUTS: tl.constexpr,
     BLOCK: tl.constexpr,
+    NATIVE_FP8: tl.constexpr,
     DEPENDENT: tl.constexpr,
 ) -> None:
     release_next(DEPENDENT)
@@ -76,8 +83,10 @@ def _matvec(
     columns = tl.arange(0, BLOCK)[None, :]
     inside, wanted = columns < INPUTS, outputs < WIDTH
     at = rows.to(tl.int64)[:, None] * INPUTS + columns
-    tile = tl.load(weight + at, inside, 0.0, eviction_policy="evict_first")
-    gain, offset, one_skip, two_skip = 1.0, 0.0, 0.0, 0.0
+    tile = tl.load(weight + at, inside, 0, eviction_policy="evict_first")
+    scale, gain, offset, one_skip, two_skip = 1.0, 1.0, 0.0, 0.0, 0.0
+    if scales is not None:
+        scale = tl.load(scales + rows).to(tl.float32)
     if norm is not None:
         gain = tl.load(norm + columns, inside, 0.0)
     if bias is not None:
@@ -92,10 +101,12 @@ def _matvec(
         one_skip = tl.load(residual + outputs, wanted, 0.0)
         if TOKENS == 2:
             two_skip = tl.load(residual + residual_stride + outputs, wanted, 0.0)
-    y = _product(one, tile, gain, offset, eps, INPUTS, norm is not None, GATED)
+    if scales is not None:
+        tile = from_fp8(tile, tl.float16, NATIVE_FP8)
+    y = _product(one, tile, scale, gain, offset, eps, INPUTS, norm is not None, GATED)
     tl.store(out + outputs, y + one_skip, wanted)
     if TOKENS == 2:
-        y = _product(two, tile, gain, offset, eps, INPUTS, norm is not None, GATED)
+        y = _product(two, tile, scale, gain, offset, eps, INPUTS, norm is not None, GATED)
         tl.store(out + WIDTH + outputs, y + two_skip, wanted)
 
 
@@ -103,6 +114,8 @@ def _matvec(
 def _tile(outputs: int, inputs: int, itemsize: int) -> tuple[int, int]:
     """Weight rows and warps for a program, fitted to whole decode steps on an H100."""
     row_bytes = power_of_two(inputs) * itemsize
+    if itemsize == 1:
+        return fp8_tile(outputs, inputs)
     if row_bytes < 2048:
         return 4, 1
     if row_bytes <= 4096 and outputs <= 2048:  # A lone warp reduces without a barrier.
@@ -112,7 +125,7 @@ def _tile(outputs: int, inputs: int, itemsize: int) -> tuple[int, int]:
 
 def matvec(
     x: Tensor,
-    weight: Tensor,
+    weight: Weight,
     bias: Tensor | None,
     norm: Norm | None,
     gated: bool,
@@ -120,14 +133,15 @@ def matvec(
     dependent: bool,
 ) -> Tensor:
     tokens, (outputs, inputs) = x.shape[0], weight.shape
-    rows, warps = _tile(outputs, inputs, x.element_size())
+    values, scales = values_and_scales(weight)
+    rows, warps = _tile(outputs, inputs, values.element_size())
     width, each = (outputs // 2, max(rows // 2, 1)) if gated else (outputs, rows)
     out = x.new_empty(tokens, width)
     gain, eps = gain_and_eps(norm)
     strides = (0, 0) if tokens == 1 else (x.stride(0), 0 if residual is None else residual.stride(0))
     _matvec[(blocks(width, each),)](
-        x, weight, bias, gain, residual, out, *strides, eps,
-        tokens, width, inputs, gated, each, power_of_two(inputs),
+        x, values, scales, bias, gain, residual, out, *strides, eps,
+        tokens, width, inputs, gated, each, power_of_two(inputs), chip_of(x.device).converts_fp8,
         num_warps=warps, **launch_options(dependent),
     )  # fmt: skip
     return out

@@ -96,10 +96,9 @@ def _quantised_matmul(
 def tiled_product(x: Tensor, weight: QuantisedWeight, dependent: bool) -> Tensor:
     tokens, (outputs, inputs), chip = x.shape[0], weight.shape, chip_of(x.device)
     # The scales of 8 bits may be too small for float16, so only nibbles are scaled ahead of the product.
-    several_groups = weight.layout == "int4" and weight.group.bit_count() == 1
-    tile = matrix_tile(
-        bucket(tokens), outputs, inputs, inputs if several_groups else weight.group, chip.shared_bytes
-    )
+    nibbles = weight.layout == "int4"
+    most_depth = inputs if nibbles and weight.group.bit_count() == 1 else weight.group
+    tile = matrix_tile(bucket(tokens), outputs, inputs, most_depth, nibbles, chip.shared_bytes)
     parts = x.new_empty(tokens, tile.splits, outputs, dtype=torch.float32)
     _quantised_matmul[blocks(tokens, tile.tokens), blocks(outputs, tile.rows), tile.splits](
         x, weight.values, weight.scales, weight.zeros, parts, x.stride(0), tokens,

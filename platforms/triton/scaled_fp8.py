@@ -9,7 +9,7 @@ from omnihal.platforms.ops.projection import Norm, gain_and_eps
 from omnihal.platforms.ops.quantised_projection import QuantisedSpec
 from omnihal.platforms.ops.quantised_weight import QuantisedWeight
 from omnihal.platforms.triton.chip import chip_of
-from omnihal.platforms.triton.epilogue import finish
+from omnihal.platforms.triton.epilogue import adds_work, finish
 from omnihal.platforms.triton.float8 import to_fp8
 from omnihal.platforms.triton.launch import (
     await_previous,
@@ -32,6 +32,7 @@ def _round_rows(
     norm: tl.tensor,
     codes: tl.tensor,
     scales: tl.tensor,
+    one: tl.tensor,
     x_stride: tl.tensor,
     eps: tl.tensor,
     tokens: tl.tensor,
@@ -41,7 +42,10 @@ def _round_rows(
     NATIVE_FP8: tl.constexpr,
     DEPENDENT: tl.constexpr,
 ) -> None:
-    """`scales` is [groups, programs]. `GROUPS` and `GROUP` are rounded up. Spare rows repeat the last."""
+    """`scales` is [groups, programs]. `GROUPS` and `GROUP` are rounded up. Spare rows repeat the last.
+
+    It also sets `one` to 1, which spares a launch.
+    """
     release_next(DEPENDENT)
     row, group = tl.program_id(0).to(tl.int64), tl.arange(0, GROUPS)[:, None]
     columns = group * GROUP + tl.arange(0, GROUP)[None, :]
@@ -59,6 +63,7 @@ def _round_rows(
     tl.store(codes + row * INPUTS + columns, to_fp8(wide * inverses, NATIVE_FP8), columns < INPUTS)
     own_scales = (exponents << 23).to(tl.float32, bitcast=True) * factor
     tl.store(scales + group * tl.num_programs(0) + row, own_scales, group * GROUP < INPUTS)
+    tl.store(one, 1.0, row == 0)
 
 
 def fp8_project(
@@ -77,19 +82,20 @@ def fp8_project(
         x.new_empty(rows, inputs, dtype=torch.uint8),
         x.new_empty(groups, rows, dtype=torch.float32),
     )
-    gain, eps = gain_and_eps(norm)
+    one, (gain, eps) = scales.new_empty(()), gain_and_eps(norm)
     _round_rows[(rows,)](
-        x, gain, codes, scales, x.stride(0), eps, tokens,
+        x, gain, codes, scales, one, x.stride(0), eps, tokens,
         inputs, power_of_two(groups), power_of_two(weight.group), chip_of(x.device).converts_fp8,
         num_warps=clamp(power_of_two(inputs) // 1024, 1, 16), **launch_options(dependent),
     )  # fmt: skip
-    y = torch._scaled_mm(
-        codes.view(torch.float8_e4m3fn),
-        weight.values.view(torch.float8_e4m3fn).T,
-        scales.view(rows, 1) if groups == 1 else scales.T,
-        weight.scales.float().T.contiguous().view(groups, -1),
-        out_dtype=x.dtype,
-    )
+    operands = codes.view(torch.float8_e4m3fn), weight.values.view(torch.float8_e4m3fn).T
+    if groups == 1 and adds_work(bias, gated, residual):
+        # The product is faster with no scales to apply, and bfloat16 has the range for its sums.
+        y = torch._scaled_mm(*operands, one, one, out_dtype=x.dtype)
+        return finish(y[:tokens, None], x, bias, gated, residual, dependent, (scales, weight.scales))
+    token_scales = scales.view(rows, 1) if groups == 1 else scales.T
+    weight_scales = weight.scales.float().T.contiguous().view(groups, -1)
+    y = torch._scaled_mm(*operands, token_scales, weight_scales, out_dtype=x.dtype)
     return finish(y[:tokens, None], x, bias, gated, residual, dependent)
 
 

@@ -41,9 +41,15 @@ def check(platform):
 
 
 @pytest.mark.parametrize("form", FORMS, ids=str)
-def test_few_tokens_in_one_piece_of_a_row_and_in_several(check, form):
-    check(1, 14, 8448, *form, **FUSED)
+def test_few_tokens_in_one_piece_of_a_row_and_in_several(check, monkeypatch, form):
     check(4, 6, 384, *form)
+    monkeypatch.setattr("omnihal.platforms.triton.quantised_tiles.SMALL", 0)
+    check(1, 14, 8448, *form, **FUSED)
+
+
+@pytest.mark.parametrize("tokens", [1, 2, 4, 16])
+def test_a_small_fp8_weight_with_a_scale_for_each_row(check, tokens):
+    check(tokens, 38, 1536, *FORMS[0], **FUSED)
 
 
 @pytest.mark.parametrize("form", FORMS, ids=str)
@@ -70,9 +76,11 @@ def scaled_by_blocks(x, weight, x_scales, weight_scales, out_dtype):
 
 
 @pytest.mark.parametrize(
-    "spec", [PREFILL._replace(tokens=8, **FUSED), PREFILL._replace(tokens=8, group=128, norm=True)]
+    "more", [{}, FUSED | {"dtype": F32}, {"group": 128, "norm": True}], ids=["rows", "fused", "blocks"]
 )
-def test_activations_are_rounded_as_the_reference_rounds_them(monkeypatch, spec):
+def test_activations_are_rounded_as_the_reference_rounds_them(monkeypatch, more):
+    """float32 stands for bfloat16, which the interpreter lacks, where unscaled sums need its range."""
+    spec = PREFILL._replace(tokens=8, **more)
     pytest.importorskip("triton", minversion="3.6")
     pytest.importorskip("torch", minversion="2.13", reason="older ones scale no rows on the CPU")
     from omnihal.platforms.devices.interpreter.interpreting import interpret
