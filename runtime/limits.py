@@ -195,10 +195,8 @@ def resolve_limits(
 
     workspace, half = model.workspace(max_batch, prefill_chunk), free_bytes // 2 // model.kv_bytes_per_token
     if allowance is not None:
-        each = appetite.most_tokens
-        room = min(allowance, free_bytes)
-        one_context = min(context, tokens_in(min(allowance, 0.9 * free_bytes)))
-        affordable = max(tokens_in(room - workspace), one_context)
+        each, room = appetite.most_tokens, min(allowance, free_bytes)
+        affordable = max(tokens_in(room - workspace), min(context, tokens_in(room / 2)))
     elif device == UNMEASURED:
         each, affordable = appetite.usual_tokens, appetite.contexts * _UNMEASURED_CONTEXT
     elif device is HOST:  # Its memory is every program's.

@@ -35,6 +35,14 @@ def test_memory_fraction_is_shared_by_the_weights_the_steps_and_the_pool():
     assert 0.899 * 79 * GIB < used <= 0.9 * 79 * GIB
 
 
+@pytest.mark.parametrize("gib", [1, 2, 4, 6])
+def test_a_context_never_takes_the_steps_part_of_memory_fraction(gib):
+    limits = on_card(QWEN3_8B, 79, 16, memory_fraction=(16 + gib) / 79)
+    steps = QWEN3_8B.workspace(limits.max_batch, limits.prefill_chunk)
+    assert gib * GIB - limits.pool_bytes >= min(steps, gib * GIB // 2) - 1
+    assert limits.pool_bytes > 0.49 * gib * GIB
+
+
 @pytest.mark.parametrize("memory_fraction", [None, 0.9])
 def test_speech_takes_only_what_its_batch_can_use(memory_fraction):
     assert on_card(SPEECH_MODEL, 79, 4, max_batch=8, memory_fraction=memory_fraction).pages * 16 == 32_768
