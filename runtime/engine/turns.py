@@ -1,9 +1,10 @@
-"""The loops of several models take turns on one device: audio that is playing first, and then equal time.
+"""The loops of several models take turns on one device: audio about to run dry first, and then equal time.
 
 They share a thread and a stream, since a driver would slice its time among processes whatever they need.
 """
 
 from collections.abc import Mapping, Sequence
+from math import inf
 from time import monotonic, perf_counter
 
 from omnihal.runtime.engine.loop import Launch, Loop
@@ -16,6 +17,10 @@ UNTIMED_LENGTHY = 1.0
 """The seconds that a lengthy batch is taken to need, until one of that model's has run."""
 URGENT_CHARGE = 1 / 8
 """How much of an urgent launch's time counts. So audio that is always behind leaves others a ninth."""
+AMPLE = 0.5
+"""Seconds beyond the lead. Audio that is so far ahead gives way, to the words that later audio waits for."""
+AHEAD_CHARGE = 4
+"""How many times its time then counts. So it still gets a fifth."""
 HEAD_START = 0.25
 """How much more charged time than the others a model may have had, and still go first with urgent audio."""
 CREDIT = 0.05
@@ -27,22 +32,23 @@ class Shares:
 
     def __init__(self, models: int) -> None:
         self._charged = [0.0] * models
-        self._urgent = [False] * models
+        self._rates = [1.0] * models
         self._took: dict[tuple[int, Need], float] = {}
 
     def choose(self, needs: Mapping[int, Sequence[Need]], in_hand: Mapping[int, float]) -> int:
-        """Given each one's candidates, and the least seconds of audio that a listener of theirs has left."""
+        """Given each one's candidates, and what `OpenRequests.audio_in_hand` says of them."""
         charged = self._charged
         floor = min(charged[model] for model in needs) - CREDIT
         charged[:] = [max(each, floor) for each in charged]
         for model in needs:
             others = (self._takes(other, need) for other in needs if other != model for need in needs[other])
-            self._urgent[model] = in_hand[model] < LEAD + 2 * max(others, default=0)  # Two may be in flight.
-        return min(needs, key=lambda model: charged[model] - HEAD_START * self._urgent[model])
+            spare = in_hand[model] - LEAD - 2 * max(others, default=0)  # Two may be in flight.
+            self._rates[model] = URGENT_CHARGE if spare < 0 else AHEAD_CHARGE if AMPLE < spare < inf else 1
+        return min(needs, key=lambda model: charged[model] - HEAD_START * (self._rates[model] < 1))
 
     def charge(self, model: int, need: Need, seconds: float) -> None:
         self._took[model, need] = seconds
-        self._charged[model] += seconds * (URGENT_CHARGE if self._urgent[model] else 1)
+        self._charged[model] += seconds * self._rates[model]
 
     def _takes(self, model: int, need: Need) -> float:
         return self._took.get((model, need), UNTIMED_LENGTHY if need is Need.LENGTHY else 0)

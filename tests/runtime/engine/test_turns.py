@@ -48,6 +48,10 @@ def test_speech_that_cannot_keep_up_starves_no_other_model():
     assert play(0.2, 0.03, Need.USUAL)[0] == pytest.approx(1 / 9, abs=0.02)
 
 
+def test_speech_that_is_far_ahead_of_its_listener_gives_way_and_still_gets_on():
+    assert play(0.005, 0.007, Need.USUAL) == (pytest.approx(0.8, abs=0.02), 0)
+
+
 def test_with_no_listener_the_time_is_shared_equally():
     assert play(0.005, 0.6, Need.LENGTHY, listening=False)[0] == pytest.approx(0.5, abs=0.02)
 
