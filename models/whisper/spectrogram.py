@@ -14,6 +14,8 @@ DECIBELS = 40
 """In one unit of a spectrogram."""
 _FLOOR, _RANGE = -10.0, 8.0
 """Powers of ten: the least power of all, and how far a band may lie below the loudest."""
+_BLOCK = 256
+"""Frames at a time, so that they stay in the cache."""
 _HANN = np.hanning(WINDOW + 1)[:-1].astype(np.float32)
 
 
@@ -21,17 +23,25 @@ def log_mel(samples: NDArray[np.float32], frames: int, bands: int) -> NDArray[np
     """[frames, bands], as if silence followed the samples. Only the frames that hold some are computed."""
     padded = np.pad(samples, (0, min(2 * WINDOW, frames * HOP - len(samples))))
     pieces = sliding_window_view(np.pad(padded, WINDOW // 2, mode="reflect"), WINDOW)[::HOP][:frames]
-    power = np.square(np.abs(np.fft.rfft(pieces * _HANN)).T, dtype=np.float32, order="C")
-    # A band has few bins. A matrix product would wake BLAS's threads, which then spin beside the engine's.
-    mel = np.stack([(power[bins] * weights).sum(0) for bins, weights in _triangles(bands)], 1)
-    levels = np.log10(np.maximum(mel, 10**_FLOOR))
+    levels = np.concatenate(
+        [_levels(pieces[at : at + _BLOCK], bands) for at in range(0, len(pieces), _BLOCK)]
+    )
     least = max(float(levels.max()) - _RANGE, _FLOOR)
     result = np.full((frames, bands), least / 4 + 1, np.float32)
     result[: len(levels)] = np.maximum(levels, least) / 4 + 1
     return result
 
 
+def _levels(pieces: NDArray[np.float32], bands: int) -> NDArray[np.float32]:
+    """A band has few bins. A matrix product would wake BLAS's threads, to spin beside the engine's."""
+    power = np.square(np.abs(np.fft.rfft(pieces * _HANN)), dtype=np.float32)
+    bins, weights = _triangles(bands)
+    return np.log10(np.maximum(np.einsum("fkb,kb->fb", power[:, bins], weights), 10**_FLOOR))
+
+
 @cache
-def _triangles(bands: int) -> list[tuple[NDArray[np.intp], NDArray[np.float32]]]:
-    filters = mel_filters(SAMPLE_RATE, WINDOW, bands).T.astype(np.float32)
-    return [(np.flatnonzero(band), band[band != 0, None]) for band in filters]
+def _triangles(bands: int) -> tuple[NDArray[np.intp], NDArray[np.float32]]:
+    """Each band's bins and their weights, as columns. Those of a narrow band end with weights of 0."""
+    filters = mel_filters(SAMPLE_RATE, WINDOW, bands).astype(np.float32)
+    bins = np.argsort(filters == 0, 0, kind="stable")[: np.count_nonzero(filters, 0).max()]
+    return bins, np.take_along_axis(filters, bins, 0)
