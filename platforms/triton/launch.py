@@ -53,3 +53,9 @@ def prefetch(addresses: tl.tensor, BYTES: tl.constexpr) -> None:
     tl.inline_asm_elementwise(
         "cp.async.bulk.prefetch.L2.global [$1], $2; // $0", "=r,l,r", [addresses, size], tl.int32, False, 1
     )
+
+
+@triton.jit
+def settled(x: tl.tensor) -> tl.tensor:
+    """Keeps the compiler from putting off float32 arithmetic until after a wait. Only under `DEPENDENT`."""
+    return tl.inline_asm_elementwise("mov.b32 $0, $1;", "=r,r", [x], tl.float32, False, 1)

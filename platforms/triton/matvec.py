@@ -21,6 +21,7 @@ from omnihal.platforms.triton.launch import (
     launch_options,
     power_of_two,
     release_next,
+    settled,
 )
 from omnihal.platforms.triton.quantised_tiles import fp8_tile
 from omnihal.platforms.triton.rowwise import gate_values
@@ -40,7 +41,7 @@ def _product(
 ) -> tl.tensor:
     x = x.to(tl.float32)
     if NORM:  # The norm's factor is applied last, so that the product does not wait for it.
-        y = tl.sum(tile.to(tl.float32) * (x * gain.to(tl.float32)), 1)
+        y = tl.sum(tile.to(tl.float32) * (x * gain), 1)
         y *= tl.rsqrt(tl.sum(x * x, 1) / INPUTS + eps)
     else:
         y = tl.sum(tile.to(tl.float32) * x, 1)
@@ -69,9 +70,11 @@ def _matvec(
     GATED: tl.constexpr,
     OUTPUTS: tl.constexpr,
     BLOCK: tl.constexpr,
+    EARLY: tl.constexpr,
     NATIVE_FP8: tl.constexpr,
     DEPENDENT: tl.constexpr,
 ) -> None:
+    """With `EARLY`, FP8 is unpacked and takes the gain while earlier kernels still run."""
     release_next(DEPENDENT)
     first = tl.program_id(0) * OUTPUTS
     outputs = first + tl.arange(0, OUTPUTS)
@@ -91,6 +94,8 @@ def _matvec(
         gain = tl.load(norm + columns, inside, 0.0)
     if bias is not None:
         offset = tl.load(bias + rows)
+    if EARLY:
+        tile, gain = settled(from_fp8(tile, tl.float32, NATIVE_FP8) * gain), 1.0
     await_previous(DEPENDENT)
 
     # No load moves above a reduction's barrier, so all of them come first and share one trip to memory.
@@ -101,7 +106,7 @@ def _matvec(
         one_skip = tl.load(residual + outputs, wanted, 0.0)
         if TOKENS == 2:
             two_skip = tl.load(residual + residual_stride + outputs, wanted, 0.0)
-    if scales is not None:
+    if scales is not None and not EARLY:
         tile = from_fp8(tile, tl.float16, NATIVE_FP8)
     y = _product(one, tile, scale, gain, offset, eps, INPUTS, norm is not None, GATED)
     tl.store(out + outputs, y + one_skip, wanted)
@@ -137,11 +142,12 @@ def matvec(
     rows, warps = _tile(outputs, inputs, values.element_size())
     width, each = (outputs // 2, max(rows // 2, 1)) if gated else (outputs, rows)
     out = x.new_empty(tokens, width)
+    early = dependent and scales is not None and rows * power_of_two(inputs) <= 128 * 32 * warps  # Registers.
     gain, eps = gain_and_eps(norm)
     strides = (0, 0) if tokens == 1 else (x.stride(0), 0 if residual is None else residual.stride(0))
     _matvec[(blocks(width, each),)](
         x, values, scales, bias, gain, residual, out, *strides, eps,
-        tokens, width, inputs, gated, each, power_of_two(inputs), chip_of(x.device).converts_fp8,
+        tokens, width, inputs, gated, each, power_of_two(inputs), early, chip_of(x.device).converts_fp8,
         num_warps=warps, **launch_options(dependent),
     )  # fmt: skip
     return out

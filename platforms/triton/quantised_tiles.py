@@ -44,8 +44,8 @@ class MatrixTile(NamedTuple):
 def fp8_tile(outputs: int, inputs: int) -> tuple[int, int]:
     """Rows and warps for `matvec.py`, which takes the small weights that have a scale for each row."""
     if outputs <= 1024:
-        return (2 if inputs <= 2048 else 4), 4
-    return (8, 2) if outputs > 4096 else (8, 1) if inputs <= 1024 else (4, clamp(inputs // 2048, 1, 16))
+        return (4, 2) if inputs <= 2048 else (2, 8)
+    return 4, clamp(power_of_two(inputs) // 2048, 1, 16)
 
 
 @functools.cache
@@ -68,8 +68,9 @@ def matrix_tile(
     """The weight is the left operand, which Hopper reads from registers, 64 rows to four warps.
 
     Bytes wait on memory, so one deep pipeline fills a multiprocessor. Nibbles wait on unpacking, so two do.
+    A lower tile is slower, since programs that start early then crowd onto the few that are free.
     """
-    height = clamp(tokens, 16, 128)
+    height = clamp(tokens, 32, 128)
     rows, sharing = 128 if height > 32 else 64, 2 if nibbles or height > 32 else 1
     tiles = blocks(outputs, rows) * blocks(tokens, height)
     wanted = sharing * _MULTIPROCESSORS // tiles
