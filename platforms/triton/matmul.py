@@ -120,8 +120,12 @@ def _matmul(
 def _tile(tokens: int, outputs: int, depth: int, memory: int) -> Tile:
     """Fitted to whole decode steps and codec chunks on an H100.
 
-    A tile is 64 tokens high even for fewer, because Hopper's faster matrix instructions need that many.
+    Most tiles are 64 tokens high even for fewer, because Hopper's faster matrix instructions need that many.
     """
+    if tokens <= 8 and outputs * depth >= 16 << 20 and memory >= 200 << 10:  # It only waits on the weight.
+        if outputs > 64 * _PROGRAMS:
+            return Tile(16, 64, 128, 4)
+        return Tile(16, 64, 256, 6) if outputs > 32 * _PROGRAMS else Tile(16, 32, 512, 5)
     half_depth = max(power_of_two(depth) // 2, 32)
     rows = 128 if -outputs % 128 < 64 else clamp(power_of_two(outputs), 16, 64)
     if tokens == LARGEST_BUCKET and outputs % 128 and memory >= 3 * 2 * 64 * (256 + rows):  # Long and narrow.

@@ -34,24 +34,28 @@ class RowInputs:
         self._host_lengths: dict[int, list[int]] = defaultdict(list)  # A graph keeps its list.
 
     def arrays(self, size: int, rows: int, runs: Sequence[Rows], sampled: int) -> Arrays:
-        """Each sequence's last `sampled` rows get its settings for sampling, with no penalty."""
-        ids, positions, write_at = np.zeros((3, size, rows), np.int64)
+        """Each sequence's last `sampled` rows get its settings for sampling, with no penalty.
+
+        The device idles meanwhile, and for so few rows lists are quicker than NumPy's calls.
+        """
+        ids, positions, write_at, steps = ([0] * (size * each) for each in (rows, rows, rows, sampled))
         page = self._page_size
-        for index, run in enumerate(runs):
-            own, tokens = (index, slice(rows - len(run.ids), rows)), range(run.start, run.end)
-            ids[own], positions[own] = run.ids, tokens
-            write_at[own] = [run.sequence.pages[at // page] * page + at % page for at in tokens]
+        for number, (sequence, start, own) in enumerate(runs, 1):
+            place, tokens = slice(number * rows - len(own), number * rows), range(start, start + len(own))
+            ids[place], positions[place] = own, tokens
+            write_at[place] = [sequence.pages[at // page] * page + at % page for at in tokens]
+            first = tokens.stop - sampled + 1 - sequence.first_position
+            steps[(number - 1) * sampled : number * sampled] = (max(first + at, 0) for at in range(sampled))
         self._host_lengths[size][:] = [run.end if run.ids else 1 for run in runs] + [1] * (size - len(runs))
 
-        sequences = [run.sequence for run in runs]
-        arrays = {name: each.repeat(sampled) for name, each in sampler_inputs(sequences, size, 1).items()}
-        prompts = padded([sequence.first_position for sequence in sequences], size)
-        arrays["step"] = (positions[:, rows - sampled :] + 1 - prompts[:, None]).clip(min=0).ravel()
-        arrays["slots"][:], arrays["penalty"][:] = 0, 1
+        arrays = sampler_inputs([run.sequence for run in runs for _ in range(sampled)], size * sampled, 1)
+        arrays["slots"].fill(0)
+        arrays["penalty"].fill(1)
         return arrays | {
-            "ids": ids.reshape(-1, 1),
-            "positions": positions.reshape(-1, 1),
-            "write_at": write_at.ravel(),
+            "step": np.array(steps, np.int64),
+            "ids": np.array(ids, np.int64)[:, None],
+            "positions": np.array(positions, np.int64)[:, None],
+            "write_at": np.array(write_at, np.int64),
             "owners": padded([run.sequence.slot if run.ids else 0 for run in runs], size),
             "lengths": np.array(self._host_lengths[size], np.int64),
         }

@@ -11,7 +11,7 @@ from omnihal.platforms.ops.table import OpTable
 from omnihal.runtime.execution.graph_registry import GraphRegistry
 from omnihal.runtime.execution.snapshot_ring import Place, StagingBuffers, StepOutput
 from omnihal.runtime.execution.step import Step, StepRunner, WarmUp
-from omnihal.runtime.execution.step_inputs import Arrays, StepInputs, Tensors
+from omnihal.runtime.execution.step_inputs import Arrays, StepInputs, Tensors, padded
 from omnihal.runtime.layers.pipeline import Pipeline
 from omnihal.runtime.layers.sampler import Sampler
 from omnihal.runtime.limits import Limits
@@ -42,8 +42,9 @@ class DraftingSteps(AutoregressiveSteps):
             else Lookup(limits.draft_tokens)
         )
         self._rows = RowInputs(self.slots.pages, limits.page_size)
+        self._positions = limits.draft_tokens + 1
         self._samples = torch.zeros(
-            limits.max_batch + 1, limits.draft_tokens + 1, 2, dtype=torch.int64, device=device
+            limits.max_batch + 1, self._positions, 2, dtype=torch.int64, device=device
         )
         """By slot and position: the id, and its count of faults."""
         largest = self._inputs(limits.checked_tokens, 1, ())
@@ -102,7 +103,7 @@ class DraftingSteps(AutoregressiveSteps):
             self.masked.sample(staging, column)
             self.extras.launch(staging, column)
             slots = staging.send(np.array([span.sequence.slot for span in column], np.int64))
-            to = slots * self._samples.shape[1] + position
+            to = slots * self._positions + position
             self._samples.view(-1, 2).index_copy_(0, to, self.slots.results.index_select(0, slots))
 
     def _step(self, size: int, rows: int, width: int) -> Step[Draft]:
@@ -121,12 +122,13 @@ class DraftingSteps(AutoregressiveSteps):
 
     def _inputs(self, size: int, rows: int, drafts: Sequence[Draft]) -> Arrays:
         runs = [Rows(s, s.computed, [s.outputs[-1].item(0), *ids]) for s, ids, _ in drafts]
-        arrays, to = self._rows.arrays(size, rows, runs, rows), np.zeros((size, rows), np.int64)
-        for index, (draft, run) in enumerate(zip(drafts, runs, strict=True)):
-            count = len(run.ids) if draft.is_plain else 0
-            to[index, rows - count :] = draft.sequence.slot * self._samples.shape[1] + np.arange(count)
-        arrays["temperature0"][to.ravel() == 0] = 0  # The cheapest, for samples that go to the spare slot.
-        return arrays | {"to": to.ravel()}
+        arrays, to = self._rows.arrays(size, rows, runs, rows), list[int]()
+        for draft, run in zip(drafts, runs, strict=True):
+            first, count = draft.sequence.slot * self._positions, len(run.ids) if draft.is_plain else 0
+            to += [*[0] * (rows - count), *range(first, first + count)]
+        arrays["to"] = padded(to, size * rows)
+        arrays["temperature0"][arrays["to"] == 0] = 0  # The cheapest, for samples that go to the spare slot.
+        return arrays
 
 
 def _place(slot: int, spans: Sequence[Span]) -> Place:
