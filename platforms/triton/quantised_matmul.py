@@ -65,7 +65,7 @@ def _quantised_matmul(
     outputs = (tl.program_id(1) * ROWS + tl.arange(0, ROWS))[:, None]
     rows = tl.minimum(outputs, OUTPUTS - 1)
     bytes_at = values + rows.to(tl.int64) * (INPUTS // PER_BYTE) + tl.arange(0, DEPTH // PER_BYTE)[None, :]
-    x_at = x + tl.minimum(token, tokens - 1) * x_stride + tl.arange(0, DEPTH)[:, None]
+    x_at = x + token * x_stride + tl.arange(0, DEPTH)[:, None]
     if DEPENDENT:
         first_byte = tl.program_id(2) * steps * (DEPTH // PER_BYTE)
         prefetch(values + rows.to(tl.int64) * (INPUTS // PER_BYTE) + first_byte, AHEAD)
@@ -75,7 +75,10 @@ def _quantised_matmul(
     for step in range(steps):
         start = (tl.program_id(2) * steps + step) * DEPTH
         packed = tl.load(bytes_at + (tl.program_id(2) * steps + step) * (DEPTH // PER_BYTE))
-        levels, inputs = _levels(packed, DTYPE, LAYOUT, NATIVE_FP8), tl.load(x_at + start)
+        levels, inputs = (
+            _levels(packed, DTYPE, LAYOUT, NATIVE_FP8),
+            tl.load(x_at + start, token < tokens, 0.0),
+        )
         groups = rows * (INPUTS // GROUP) + start // GROUP + tl.arange(0, WITHIN)[None, :]
         levels = tl.reshape(levels, (ROWS, WITHIN, DEPTH // WITHIN))
         if zeros is not None:

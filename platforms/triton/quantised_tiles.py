@@ -68,10 +68,10 @@ def matrix_tile(
     """The weight is the left operand, which Hopper reads from registers, 64 rows to four warps.
 
     Bytes wait on memory, so one deep pipeline fills a multiprocessor. Nibbles wait on unpacking, so two do.
-    A lower tile is slower, since programs that start early then crowd onto the few that are free.
     """
     height = clamp(tokens, 32, 128)
-    rows, sharing = 128 if height > 32 else 64, 2 if nibbles or height > 32 else 1
+    rows = 128 if height > (32 if nibbles else 64) else 64
+    sharing = 2 if nibbles or rows > 64 else 1
     tiles = blocks(outputs, rows) * blocks(tokens, height)
     wanted = sharing * _MULTIPROCESSORS // tiles
     deepest = 256 if nibbles and height <= 32 and wanted else 128 if height <= 64 else 64
