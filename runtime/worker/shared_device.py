@@ -6,6 +6,7 @@ from contextlib import suppress
 from dataclasses import replace
 
 from omnihal.platforms.errors import Error
+from omnihal.platforms.registry import parse_device
 from omnihal.runtime.engine.loaded_model import Job
 from omnihal.runtime.errors import OutOfMemory
 from omnihal.runtime.worker.client import Client, Link
@@ -48,12 +49,11 @@ def _shrink(clients: list[Client]) -> None:
 
 def _awake_on(device: str) -> list[Client]:
     """Those that may hold memory on this device."""
+    name, index = parse_device(device)
     return [
         client
         for client, theirs in list(_started.items())
-        if not (client.asleep or client.stopped) and _index(theirs) == _index(device)
+        if not (client.asleep or client.stopped)
+        and parse_device(theirs)[1] == index
+        and name in ("auto", parse_device(theirs)[0], client.ready.platform.name)
     ]
-
-
-def _index(device: str) -> str:
-    return device.partition(":")[2] or "0"

@@ -8,6 +8,8 @@ import pytest
 from omnihal.platforms import simulation
 
 PROGRAM = """
+from unittest import mock
+
 import omnihal
 
 def load(**settings):
@@ -26,6 +28,9 @@ stream = write(first)
 early = take(stream, 5)
 small = load(max_context=16, kv_tokens=16)
 assert first.stats().total_pages == large, "a model that fits took memory from another"
+with mock.patch("omnihal.runtime.engine.loaded_model.comfortable_bytes", return_value=2**60):
+    omnihal.load("tiny-text", device="cpu", random_weights=True).close()
+assert first.stats().total_pages == large, "a model that is short of the host's memory took the device's"
 second = load()
 assert first.max_context == second.max_context == 32_768, (first.max_context, second.max_context)
 assert first.stats().total_pages == 32_768 // 16 < large and first.stats().preemptions == 1
