@@ -108,7 +108,8 @@ def _giving_way(fused: Kernel, parts: Sequence[Kernel]) -> Kernel:
 
     def declines(spec: PagedSpec) -> str | None:
         for part in parts:
-            if spec.dtype in part.dtypes and part.declines(spec) is None:
+            reads_cache = part.fp8_cache or not spec.fp8_cache
+            if spec.dtype in part.dtypes and reads_cache and part.declines(spec) is None:
                 return f"gives way to {part.provider}"
         return fused.declines(spec)
 

@@ -147,7 +147,7 @@ def test_a_kernel_that_works_only_at_a_later_ones_page_size_serves_there():
 
 def test_on_musa_mate_outranks_tritons_fused_attention(offered, monkeypatch):
     def triton_kernels(op):
-        return (Kernel("triton", OPS[op].reference),)
+        return (Kernel("triton", OPS[op].reference, fp8_cache=True),)
 
     offered(S5000, "MATE 0.2.2")
     monkeypatch.setattr(musa, "triton_kernels", triton_kernels)
@@ -162,6 +162,7 @@ def test_on_musa_mate_outranks_tritons_fused_attention(offered, monkeypatch):
 
     assert providers(DECODE) == ["its parts", "mate kvcache"]
     assert providers(DECODE._replace(dtype=torch.float32)) == ["triton", "triton"]
+    assert providers(DECODE._replace(fp8_cache=True)) == ["triton", "triton"]
 
 
 def test_with_no_library_pages_keep_their_own_size(offered):
