@@ -48,7 +48,8 @@ class Shares:
 
     def charge(self, model: int, need: Need, seconds: float) -> None:
         self._took[model, need] = seconds
-        self._charged[model] += seconds * self._rates[model]
+        # A debt outlasts the lead that it was run up in, so a long launch is charged little over its time.
+        self._charged[model] += min(seconds * self._rates[model], seconds + CREDIT)
 
     def _takes(self, model: int, need: Need) -> float:
         return self._took.get((model, need), UNTIMED_LENGTHY if need is Need.LENGTHY else 0)

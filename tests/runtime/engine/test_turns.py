@@ -52,6 +52,18 @@ def test_speech_that_is_far_ahead_of_its_listener_gives_way_and_still_gets_on():
     assert play(0.005, 0.007, Need.USUAL) == (pytest.approx(0.8, abs=0.02), 0)
 
 
+@pytest.mark.parametrize(("in_hand", "took"), [(0.8, 0.25), (1.5, 0.5), (3, 1), (5, 2)])
+def test_a_long_launch_of_speech_that_is_ahead_does_not_lose_it_the_device_until_too_late(in_hand, took):
+    shares, needs = Shares(2), {SPEECH: [Need.USUAL], OTHER: [Need.USUAL]}
+    assert shares.choose(needs, {SPEECH: in_hand, OTHER: math.inf}) == SPEECH
+    shares.charge(SPEECH, Need.USUAL, took)
+    in_hand -= took
+    while shares.choose(needs, {SPEECH: in_hand, OTHER: math.inf}) == OTHER:
+        shares.charge(OTHER, Need.USUAL, 0.01)
+        in_hand -= 0.01
+    assert in_hand > 0.1
+
+
 def test_with_no_listener_the_time_is_shared_equally():
     assert play(0.005, 0.6, Need.LENGTHY, listening=False)[0] == pytest.approx(0.5, abs=0.02)
 
