@@ -205,7 +205,8 @@ def resolve_limits(
         each, room = appetite.usual_tokens, min(int(appetite.share * free_bytes), free_bytes - workspace)
         affordable = max(tokens_in(room), min(context, half))
     wanted = max(appetite.contexts * context, max_batch * min(context, source + each))
-    tokens = settings.kv_tokens or max(min(wanted, affordable), source + (settings.max_context or page_size))
+    least = context if settings.max_context or source else page_size  # A shorter one would cut transcripts.
+    tokens = settings.kv_tokens or max(min(wanted, affordable), least)
     if tokens <= source:
         raise InvalidRequest(
             f"kv_tokens is {tokens}, and the encoder's output alone takes {source}; raise it to {context}"

@@ -3,7 +3,15 @@
 import pytest
 
 from omnihal import Error, load
-from omnihal.runtime.limits import SPEECH, TEXT, UNKNOWN_BYTES, DeviceClass, Footprint, resolve_limits
+from omnihal.runtime.limits import (
+    RECORDINGS,
+    SPEECH,
+    TEXT,
+    UNKNOWN_BYTES,
+    DeviceClass,
+    Footprint,
+    resolve_limits,
+)
 from omnihal.runtime.settings import Settings
 
 GIB = 2**30
@@ -75,6 +83,13 @@ def test_a_context_that_memory_fraction_shortens_is_reported(monkeypatch, caplog
     monkeypatch.setattr(Settings, "allowance", lambda *_, **__: 2**20)
     with load("tiny-text", device="cpu", random_weights=True, memory_fraction=0.5) as model:
         assert f"max_context is {model.max_context} and not 32768, as memory_fraction" in caplog.text
+
+
+def test_a_lack_of_memory_never_shortens_a_transcript():
+    whisper = Footprint(RECORDINGS, 448, 2**20, fixed_bytes=GIB, source_tokens=1500)
+    assert on_card(whisper, 79, 1, memory_fraction=3 / 79).max_context == 448
+    with pytest.raises(Error, match="memory_fraction leaves"):
+        on_card(whisper, 79, 1, memory_fraction=2.7 / 79)
 
 
 def test_a_pool_that_cannot_fit_is_refused():
