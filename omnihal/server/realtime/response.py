@@ -142,8 +142,8 @@ class Response(ABC):
                 self.voiced.note(seconds, self._speech.characters)
 
             call = await translate(fields, service, speaker, clip_loader(service, job))
-            if not isinstance(text, str):
-                call = replace(call, first_frames=max(call.first_frames, FIRST_FRAMES))
+            if not isinstance(text, str) and fields.initial_codec_chunk_frames is None:
+                call = replace(call, first_frames=FIRST_FRAMES)
             await synthesis.stream(text, call, job, self._speech, write)
             self.voiced.note(0, self._speech.characters)
 

@@ -94,7 +94,7 @@ def test_a_spoken_question_is_answered_aloud_and_speech_interrupts_the_answer(co
             ),
         ]
         assert 600 <= events[0].audio_start_ms <= 900 and events[5].transcript == QUESTION
-        assert audio(events)
+        assert len(audio(events)) == 0.24 * 48_000  # One frame alone would not outlast a late word.
         while not any("Paris" in each.delta for each in events if each.type.endswith("transcript.delta")):
             events.append(receive(connection))
 
