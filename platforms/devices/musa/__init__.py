@@ -18,6 +18,7 @@ from omnihal.platforms.interface import Graph, PlatformInfo, Probe, WorkerSettin
 from omnihal.platforms.kernel import Kernel
 from omnihal.platforms.kernels.flash_attention import flash_attention_kernels
 from omnihal.platforms.ops.attention import PagedSpec
+from omnihal.platforms.ops.selection import reason_to_decline
 from omnihal.platforms.registry import Plugin
 from omnihal.platforms.triton import triton_kernels
 
@@ -104,12 +105,14 @@ class MusaPlatform(Accelerator):
 
 
 def _giving_way(fused: Kernel, parts: Sequence[Kernel]) -> Kernel:
-    """Selection prefers any fused kernel to its op's parts, so it must decline what a better part takes."""
+    """Selection prefers any fused kernel to its op's parts, so it must decline what a better part takes.
+
+    That is at the part's own page size, which the pool then gets.
+    """
 
     def declines(spec: PagedSpec) -> str | None:
         for part in parts:
-            reads_cache = part.fp8_cache or not spec.fp8_cache
-            if spec.dtype in part.dtypes and reads_cache and part.declines(spec) is None:
+            if reason_to_decline(part, spec._replace(page_size=part.page_size), simulated=False) is None:
                 return f"gives way to {part.provider}"
         return fused.declines(spec)
 
