@@ -8,6 +8,9 @@ from typing import NamedTuple
 
 import torch
 
+MULTIPROCESSORS = 132
+"""An H100's, to which the tiles are fitted."""
+
 
 class Chip(NamedTuple):
     backend: str

@@ -8,7 +8,7 @@ import triton.language as tl
 from torch import Tensor
 
 from omnihal.platforms.ops.op import LARGEST_BUCKET, bucket
-from omnihal.platforms.triton.chip import chip_of
+from omnihal.platforms.triton.chip import MULTIPROCESSORS, chip_of
 from omnihal.platforms.triton.launch import (
     await_previous,
     blocks,
@@ -20,8 +20,6 @@ from omnihal.platforms.triton.launch import (
 )
 from omnihal.platforms.triton.rowwise import gate_values
 
-_PROGRAMS = 132
-"""An H100's multiprocessors."""
 _PREFETCH_BYTES = 8 << 20
 """How much of the weight to ask for while earlier kernels run. More slows those kernels down."""
 
@@ -123,20 +121,20 @@ def _tile(tokens: int, outputs: int, depth: int, memory: int) -> Tile:
     Most tiles are 64 tokens high even for fewer, because Hopper's faster matrix instructions need that many.
     """
     if tokens <= 8 and outputs * depth >= 16 << 20 and memory >= 200 << 10:  # It only waits on the weight.
-        if outputs > 64 * _PROGRAMS:
+        if outputs > 64 * MULTIPROCESSORS:
             return Tile(16, 64, 128, 4)
-        return Tile(16, 64, 256, 6) if outputs > 32 * _PROGRAMS else Tile(16, 32, 512, 5)
+        return Tile(16, 64, 256, 6) if outputs > 32 * MULTIPROCESSORS else Tile(16, 32, 512, 5)
     half_depth = max(power_of_two(depth) // 2, 32)
     rows = 128 if -outputs % 128 < 64 else clamp(power_of_two(outputs), 16, 64)
     if tokens == LARGEST_BUCKET and outputs % 128 and memory >= 3 * 2 * 64 * (256 + rows):  # Long and narrow.
         return Tile(256, rows, min(half_depth, 64), 3, warps=8) if rows > 16 else Tile(256, rows, 32, 4)
-    if tokens > 64 and blocks(tokens, 64) * blocks(outputs, 128) > _PROGRAMS:
+    if tokens > 64 and blocks(tokens, 64) * blocks(outputs, 128) > MULTIPROCESSORS:
         four_stages = rows < 128 and memory >= 4 * 2 * 64 * (128 + rows)
         return Tile(128, rows, min(half_depth, 64), 4 if four_stages else 3)
     # One program for each multiprocessor. Filling its shared memory keeps the most weights in flight, and
     # keeps programs that start early from crowding onto the few multiprocessors that are free.
     rows = 16
-    while rows < min(outputs, 128) and blocks(tokens, 64) * blocks(outputs, rows) > _PROGRAMS:
+    while rows < min(outputs, 128) and blocks(tokens, 64) * blocks(outputs, rows) > MULTIPROCESSORS:
         rows *= 2
     room = memory // (2 * (64 + rows))
     step = min(half_depth, next((size for size in (256, 128, 64) if 3 * size <= room), 32))

@@ -23,6 +23,7 @@ from omnihal.platforms.triton.launch import (
     release_next,
     settled,
 )
+from omnihal.platforms.triton.matmul import weight_row
 from omnihal.platforms.triton.quantised_tiles import fp8_tile
 from omnihal.platforms.triton.rowwise import gate_values
 
@@ -78,11 +79,7 @@ def _matvec(
     release_next(DEPENDENT)
     first = tl.program_id(0) * OUTPUTS
     outputs = first + tl.arange(0, OUTPUTS)
-    if GATED:  # Each gate row lies beside its up row.
-        pairs = tl.arange(0, 2 * OUTPUTS)
-        rows = tl.minimum(first + pairs // 2, WIDTH - 1) + pairs % 2 * WIDTH
-    else:
-        rows = tl.minimum(outputs, WIDTH - 1)
+    rows = weight_row(first, tl.arange(0, OUTPUTS * (1 + GATED)), WIDTH, GATED)
     columns = tl.arange(0, BLOCK)[None, :]
     inside, wanted = columns < INPUTS, outputs < WIDTH
     at = rows.to(tl.int64)[:, None] * INPUTS + columns
@@ -118,9 +115,9 @@ def _matvec(
 @functools.cache
 def _tile(outputs: int, inputs: int, itemsize: int) -> tuple[int, int]:
     """Weight rows and warps for a program, fitted to whole decode steps on an H100."""
-    row_bytes = power_of_two(inputs) * itemsize
     if itemsize == 1:
         return fp8_tile(outputs, inputs)
+    row_bytes = power_of_two(inputs) * itemsize
     if row_bytes < 2048:
         return 4, 1
     if row_bytes <= 4096 and outputs <= 2048:  # A lone warp reduces without a barrier.
@@ -147,7 +144,7 @@ def matvec(
     strides = (0, 0) if tokens == 1 else (x.stride(0), 0 if residual is None else residual.stride(0))
     _matvec[(blocks(width, each),)](
         x, values, scales, bias, gain, residual, out, *strides, eps,
-        tokens, width, inputs, gated, each, power_of_two(inputs), early, chip_of(x.device).converts_fp8,
-        num_warps=warps, **launch_options(dependent),
+        tokens, width, inputs, int(gated), each, power_of_two(inputs), early,
+        chip_of(x.device).converts_fp8, num_warps=warps, **launch_options(dependent),
     )  # fmt: skip
     return out

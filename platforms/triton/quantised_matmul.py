@@ -75,10 +75,8 @@ def _quantised_matmul(
     for step in range(steps):
         start = (tl.program_id(2) * steps + step) * DEPTH
         packed = tl.load(bytes_at + (tl.program_id(2) * steps + step) * (DEPTH // PER_BYTE))
-        levels, inputs = (
-            _levels(packed, DTYPE, LAYOUT, NATIVE_FP8),
-            tl.load(x_at + start, token < tokens, 0.0),
-        )
+        levels = _levels(packed, DTYPE, LAYOUT, NATIVE_FP8)
+        inputs = tl.load(x_at + start, token < tokens, 0.0)
         groups = rows * (INPUTS // GROUP) + start // GROUP + tl.arange(0, WITHIN)[None, :]
         levels = tl.reshape(levels, (ROWS, WITHIN, DEPTH // WITHIN))
         if zeros is not None:

@@ -7,6 +7,7 @@ import functools
 import math
 from typing import NamedTuple
 
+from omnihal.platforms.triton.chip import MULTIPROCESSORS
 from omnihal.platforms.triton.launch import blocks, clamp, power_of_two
 
 CHUNK = {"fp8": 16, "int8": 16, "int4": 32}
@@ -22,7 +23,6 @@ MOST_UNPACKED = 1 << 26
 """Weights that are held in the activations' dtype at a time."""
 PREFETCH_BYTES = 512
 """Of each row of a tile, asked for while earlier kernels run. The programs that fit make that about 8 MB."""
-_MULTIPROCESSORS = 132
 
 
 class VectorTile(NamedTuple):
@@ -73,7 +73,7 @@ def matrix_tile(
     rows = 128 if height > (32 if nibbles else 64) else 64
     sharing = 2 if nibbles or rows > 64 else 1
     tiles = blocks(outputs, rows) * blocks(tokens, height)
-    wanted = sharing * _MULTIPROCESSORS // tiles
+    wanted = sharing * MULTIPROCESSORS // tiles
     deepest = 256 if nibbles and height <= 32 and wanted else 128 if height <= 64 else 64
     depth = math.gcd(most_depth, deepest)
     splits = max(count for count in range(1, clamp(wanted, 1, 8) + 1) if inputs // depth % count == 0)
