@@ -19,6 +19,8 @@ from omnihal.text.writer import Writer
 
 REPLY_TOKENS = 512
 """The room that a prompt leaves for a reply of no stated length."""
+FIRST_FRAMES = 3
+"""Sent together. A frame takes a token, and on a busy device the next word can take longer than one plays."""
 _TEMPLATE_TOKENS, _MESSAGE_TOKENS = 512, 32
 """More than a chat template adds."""
 
@@ -61,9 +63,12 @@ class Reply(Response):
             while (piece := await self._pieces.get()) is not None:
                 yield piece
 
+        fields = self.asked.config.voice
+        if fields.initial_codec_chunk_frames is None:
+            fields = fields.model_copy(update={"initial_codec_chunk_frames": FIRST_FRAMES})
         await self._has_words.wait()
         if self.voiced.text:
-            await self._speak(pieces(), self.asked.config.voice)
+            await self._speak(pieces(), fields)
 
     async def _add_text(self, text: str) -> None:
         if self.message not in self._output:

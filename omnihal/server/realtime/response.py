@@ -4,7 +4,7 @@ import asyncio
 import base64
 from abc import ABC, abstractmethod
 from collections.abc import AsyncIterable
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from time import monotonic
 from typing import Any, Literal
 
@@ -18,9 +18,6 @@ from omnihal.server.speech import synthesis
 from omnihal.server.speech.fields import SpeechFields
 from omnihal.server.speech.synthesis import Outcome
 from omnihal.server.speech.translation import clip_loader, translate
-
-FIRST_FRAMES = 3
-"""Of a reply, sent together. A frame takes a token, and on a busy device the next word can take over one."""
 
 Interruption = Literal["client_cancelled", "turn_detected"]
 
@@ -142,8 +139,6 @@ class Response(ABC):
                 self.voiced.note(seconds, self._speech.characters)
 
             call = await translate(fields, service, speaker, clip_loader(service, job))
-            if not isinstance(text, str) and fields.initial_codec_chunk_frames is None:
-                call = replace(call, first_frames=FIRST_FRAMES)
             await synthesis.stream(text, call, job, self._speech, write)
             self.voiced.note(0, self._speech.characters)
 
