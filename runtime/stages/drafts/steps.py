@@ -42,9 +42,8 @@ class DraftingSteps(AutoregressiveSteps):
             else Lookup(limits.draft_tokens)
         )
         self._rows = RowInputs(self.slots.pages, limits.page_size)
-        self._positions = limits.draft_tokens + 1
         self._samples = torch.zeros(
-            limits.max_batch + 1, self._positions, 2, dtype=torch.int64, device=device
+            limits.max_batch + 1, limits.draft_tokens + 1, 2, dtype=torch.int64, device=device
         )
         """By slot and position: the id, and its count of faults."""
         largest = self._inputs(limits.checked_tokens, 1, ())
@@ -103,7 +102,7 @@ class DraftingSteps(AutoregressiveSteps):
             self.masked.sample(staging, column)
             self.extras.launch(staging, column)
             slots = staging.send(np.array([span.sequence.slot for span in column], np.int64))
-            to = slots * self._positions + position
+            to = slots * self._samples.shape[1] + position
             self._samples.view(-1, 2).index_copy_(0, to, self.slots.results.index_select(0, slots))
 
     def _step(self, size: int, rows: int, width: int) -> Step[Draft]:
@@ -124,7 +123,7 @@ class DraftingSteps(AutoregressiveSteps):
         runs = [Rows(s, s.computed, [s.outputs[-1].item(0), *ids]) for s, ids, _ in drafts]
         arrays, to = self._rows.arrays(size, rows, runs, rows), list[int]()
         for draft, run in zip(drafts, runs, strict=True):
-            first, count = draft.sequence.slot * self._positions, len(run.ids) if draft.is_plain else 0
+            first, count = draft.sequence.slot * self._samples.shape[1], len(run.ids) if draft.is_plain else 0
             to += [*[0] * (rows - count), *range(first, first + count)]
         arrays["to"] = padded(to, size * rows)
         arrays["temperature0"][arrays["to"] == 0] = 0  # The cheapest, for samples that go to the spare slot.
